@@ -1,0 +1,73 @@
+"""What `UnwindInfo` needs from whatever produces the machine code."""
+
+from collections.abc import Sequence
+from typing import Protocol, TypeVar
+
+from jitunwind._errors import UnwindError
+
+Mark = TypeVar("Mark")
+
+
+class Emitter(Protocol[Mark]):
+    """A stream of machine code whose places are opaque marks.
+
+    Offsets are estimates until `UnwindInfo.allocate`. After `UnwindInfo.reserve`, the distance
+    between two marks may shrink but never grow.
+    """
+
+    def location(self) -> Mark:
+        """The place where the next instruction will go."""
+
+    def offset(self, mark: Mark, /) -> int:
+        """The byte offset of a mark, as far as it is known now."""
+
+    def read(self, start: int, end: int, /) -> bytes:
+        """The bytes between two present offsets. Branch targets need not be final."""
+
+    def cuts(self, start: Mark, end: Mark, /) -> Sequence[Mark]:
+        """The places between two marks where a fragment may begin, in ascending order.
+
+        The sequence is bisected, so it can be lazy. Places inside a prolog, an epilog, an
+        instruction or an IT block may be included: they are never chosen.
+        """
+
+
+class CodeBuffer:
+    """The `Emitter` for finished bytes. Its marks are byte offsets."""
+
+    __slots__ = ("_bytes",)
+
+    def __init__(self) -> None:
+        self._bytes = bytearray()
+
+    def write(self, data: bytes | bytearray | memoryview, /) -> None:
+        """Append machine code or data."""
+        try:
+            self._bytes.extend(data)
+        except (TypeError, ValueError):
+            raise UnwindError(f"write takes bytes, not {type(data).__name__}") from None
+
+    def patch(self, mark: int, data: bytes, /) -> None:
+        """Overwrite bytes that were written before, such as a forward branch."""
+        if not isinstance(data, bytes | bytearray):
+            raise UnwindError(f"patch takes bytes, not {type(data).__name__}")
+        if self.offset(mark) + len(data) > len(self._bytes):
+            raise UnwindError(f"a patch of {len(data)} bytes runs past the code", offset=mark)
+        self._bytes[mark : mark + len(data)] = data
+
+    def location(self) -> int:
+        return len(self._bytes)
+
+    def offset(self, mark: int, /) -> int:
+        if isinstance(mark, int) and 0 <= mark <= len(self._bytes):
+            return mark
+        raise UnwindError(f"{mark!r} is not a location in this buffer of {len(self._bytes)} bytes")
+
+    def read(self, start: int, end: int, /) -> bytes:
+        return bytes(self._bytes[start:end])
+
+    def cuts(self, start: int, end: int, /) -> Sequence[int]:
+        return range(start + 2, end, 2)
+
+    def __bytes__(self) -> bytes:
+        return bytes(self._bytes)
