@@ -1,0 +1,1 @@
+"""What several tests share: generated functions, an emulator and the outside judges."""

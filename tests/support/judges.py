@@ -1,0 +1,31 @@
+"""Finds the programs and files that judge jitunwind from outside.
+
+A missing judge skips the test, so that a fresh checkout passes. CI sets
+JITUNWIND_REQUIRE_JUDGES=1, which turns that skip into a failure.
+"""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+CACHE = Path(__file__).resolve().parents[2] / ".cache" / "judges"
+
+
+def tool(name):
+    """The path of a program on PATH, such as "llvm-mc-22"."""
+    return shutil.which(name) or _missing(name, "install llvm-22, clang-22 and lld-22")
+
+
+def cached(name):
+    """The path of a file that .ci/fetch-judges downloads, such as "ryujit.dll"."""
+    path = CACHE / name
+    return path if path.is_file() else _missing(name, "run .ci/fetch-judges")
+
+
+def _missing(name, remedy):
+    message = f"{name} is missing: {remedy}"
+    if os.environ.get("JITUNWIND_REQUIRE_JUDGES") == "1":
+        pytest.fail(message, pytrace=False)
+    pytest.skip(message)
