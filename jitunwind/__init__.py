@@ -1,0 +1,27 @@
+"""Checked unwind info for the ARM64 and Thumb-2 code that a JIT generates."""
+
+from jitunwind import arm, arm64
+from jitunwind._check.dump import dump
+from jitunwind._emit.emitter import CodeBuffer, Emitter
+from jitunwind._emit.fragment import UnwindFragmentInfo
+from jitunwind._emit.info import UnwindInfo
+from jitunwind._errors import UnwindError
+from jitunwind._format.block import Block
+from jitunwind._format.record import Epilog, Record
+from jitunwind._model import Code, Step
+
+__all__ = [
+    "Block",
+    "Code",
+    "CodeBuffer",
+    "Emitter",
+    "Epilog",
+    "Record",
+    "Step",
+    "UnwindError",
+    "UnwindFragmentInfo",
+    "UnwindInfo",
+    "arm",
+    "arm64",
+    "dump",
+]

@@ -1,0 +1,1 @@
+"""Holds unwind codes against real instructions."""

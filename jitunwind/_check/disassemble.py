@@ -1,0 +1,95 @@
+"""Machine code to `Instruction`, through capstone.
+
+Only capstone's text is used: it is much quicker than detail mode, and differs far less between
+versions 5 and 6. The differences that remain are ironed out here.
+"""
+
+import re
+import threading
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+import capstone
+
+from jitunwind._arch import ARM, ARM64, Architecture
+from jitunwind._check import lift_arm, lift_arm64
+from jitunwind._check.instruction import Instruction, signed
+from jitunwind._format.thumb import instruction_size, it_conditions
+from jitunwind._model import CONDITIONS
+
+# Far enough from zero that no branch target wraps.
+_ADDRESS = 1 << 30
+_UDF = 0xDE
+
+_ALIASES = {
+    ARM64: {"fp": "x29", "lr": "x30"},
+    ARM: {"sb": "r9", "sl": "r10", "fp": "r11", "ip": "r12"},
+}
+_ALIAS = re.compile(r"\b(?:sb|sl|fp|ip|lr)\b")
+_NUMBER = re.compile(r"#(-?0x[0-9a-f]+)")
+_HAS_TARGET = re.compile(r"(b[a-z]{0,2}(?:\.\w+)?|[ct]bn?z) (.*?)#?(0x[0-9a-f]+)")
+
+
+class _Engines(threading.local):
+    """A capstone handle must not be shared between threads."""
+
+    def __init__(self) -> None:
+        version_6 = hasattr(capstone, "CS_ARCH_AARCH64")
+        arm64 = capstone.CS_ARCH_AARCH64 if version_6 else capstone.CS_ARCH_ARM64
+        self.by_arch: dict[Architecture, Any] = {
+            ARM64: capstone.Cs(arm64, capstone.CS_MODE_ARM),
+            ARM: capstone.Cs(capstone.CS_ARCH_ARM, capstone.CS_MODE_THUMB | capstone.CS_MODE_V8),
+        }
+
+
+_ENGINES = _Engines()
+
+
+def instruction_bytes(arch: Architecture, code: bytes, at: int = 0) -> bytes:
+    """The bytes of the instruction at an offset, or fewer if the code ends inside it."""
+    narrow = arch is ARM and at + 1 < len(code) and instruction_size(code, at) == 2
+    return code[at : at + (2 if narrow else 4)]
+
+
+def each_instruction(arch: Architecture, code: bytes) -> Iterator[bytes]:
+    at = 0
+    while raw := instruction_bytes(arch, code, at):
+        yield raw
+        at += len(raw)
+
+
+@lru_cache(maxsize=1 << 15)
+def disassemble(arch: Architecture, raw: bytes) -> Instruction:
+    """The instruction that these bytes are."""
+    if arch is ARM and len(raw) == 2:
+        # Capstone 6 would carry an IT's state into its next call, and 5 lacks Windows' traps.
+        if conditions := it_conditions(raw):
+            return _it(conditions)
+        if raw[1] == _UDF:
+            return Instruction(f"udf #{raw[0]}", 2, "trap")
+    decoded = next(_ENGINES.by_arch[arch].disasm_lite(raw, _ADDRESS, 1), None)
+    if decoded is None or decoded[1] != len(raw):
+        return Instruction(
+            f".byte {', '.join(f'{byte:#04x}' for byte in raw)}", len(raw), "invalid"
+        )
+    mnemonic, operands = decoded[2:]
+    operands = _ALIAS.sub(lambda name: _ALIASES[arch].get(name[0], name[0]), operands.lower())
+    text, target = f"{mnemonic} {operands}".rstrip(), None
+    if (branch := _HAS_TARGET.fullmatch(text)) and not mnemonic.startswith(("bic", "bf", "brk")):
+        target = int(branch[3], 16) - _ADDRESS
+        text = f"{branch[1]} {branch[2]}.{target:+#x}"
+    text = _NUMBER.sub(_readable_number, text)
+    return lift_arm64.lift(text, target) if arch is ARM64 else lift_arm.lift(text, len(raw), target)
+
+
+def _readable_number(match: re.Match[str]) -> str:
+    value = signed(int(match[1], 16), 64)
+    return f"#{value}" if abs(value) <= 4096 else f"#{value:#x}"
+
+
+def _it(conditions: tuple[int, ...]) -> Instruction:
+    if max(conditions) >= len(CONDITIONS):
+        return Instruction("it nv", 2, "invalid")
+    pattern = "".join("t" if condition == conditions[0] else "e" for condition in conditions)
+    return Instruction(f"i{pattern} {CONDITIONS[conditions[0]]}", 2, governs=conditions)

@@ -1,0 +1,159 @@
+"""The frame that a prolog builds, and whether an epilog takes the same one down.
+
+An epilog read backwards is a prolog, so one fold serves both. Positions count from the caller's
+sp, which makes the comparison independent of the order and grouping of the instructions.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from jitunwind._arch import Architecture
+from jitunwind._check.instruction import Instruction
+from jitunwind._errors import UnwindError
+from jitunwind._model import Code, Step, slots, width
+
+# Stands in for an eighth of the SVE vector length. No byte count comes near it, so two positions
+# are equal only if they are equal at every vector length.
+_VL_EIGHTH = 1 << 40
+
+
+class Line(NamedTuple):
+    """An instruction with its code. `did` is None where sp moves by an unknown amount."""
+
+    offset: int
+    instruction: Instruction
+    code: Code
+    did: Step | None
+
+    def error(self, cause: str) -> UnwindError:
+        return UnwindError(f"`{self.instruction.text}` {cause}", offset=self.offset)
+
+
+@dataclass(frozen=True)
+class FrameState:
+    depth: int | None = 0
+    saved: Mapping[str, range] = field(default_factory=dict)
+    pointers: Mapping[str, int] = field(default_factory=dict)
+    signed: bool = False
+    lost: tuple[str, ...] = ()  # frame pointers that were set without being saved
+    depths: tuple[int | None, ...] = ()  # those that sp has had since a frame pointer was set
+
+    def after(self, arch: Architecture, line: Line, *, in_epilog: bool = False) -> "FrameState":
+        said = line.code.step
+        self._check_writes(arch, line, in_epilog)
+        if said.kind == "sign":
+            if self.signed or arch.link in self.saved:
+                raise line.error("must act on lr once, while it is not saved on the stack")
+            return replace(self, signed=True)
+        if said.kind != "nop" and self.depth is None:
+            raise line.error("needs to know sp, which has moved by an unknown amount")
+        if said.kind == "frame":
+            return self._with_pointer(arch, said)
+
+        moved = line.did if said.kind == "nop" else said
+        if moved is None and not self.pointers:
+            raise line.error("moves sp without a frame pointer, so it needs a code")
+        if moved is None or self.depth is None:
+            return replace(self, depth=None, depths=(*self.depths, None))
+        if said.kind == "nop" and moved.size and not self.pointers:
+            raise line.error("moves sp without a frame pointer, so it needs a code")
+        unit = _VL_EIGHTH if moved.scalable else 1
+        depth = self.depth + moved.size * unit
+        saved = dict(self.saved)
+        for name, offset in slots(moved).items() if moved.kind == "save" else ():
+            start = offset * unit - depth
+            place = range(start, start + width(name) * unit)
+            if not in_epilog:
+                self._check_free(line, place)
+            if name in said.registers and arch.homes[name] not in self.lost:
+                saved.setdefault(arch.homes[name], place)
+        return replace(self, depth=depth, saved=saved, depths=(*self.depths, depth))
+
+    def _with_pointer(self, arch: Architecture, step: Step) -> "FrameState":
+        (name,) = step.registers
+        position = step.offset - (self.depth or 0)
+        unsaved = (name,) if name in arch.preserved and name not in self.saved else ()
+        pointers = {**self.pointers, name: position}
+        return replace(
+            self, pointers=pointers, lost=self.lost + unsaved, depths=(self.depth, -position)
+        )
+
+    def _check_writes(self, arch: Architecture, line: Line, in_epilog: bool) -> None:
+        said = line.code.step
+        described = {arch.homes[name] for name in said.registers}
+        if said.kind == "sign":
+            described = {arch.link}
+        for name in sorted(line.instruction.writes):
+            if name in self.pointers:
+                raise line.error(f"overwrites {name} while the unwinder needs it to find sp")
+            if name in arch.preserved and name not in self.saved and name not in described:
+                when = "after it was restored" if in_epilog else "before it is saved"
+                raise line.error(f"overwrites {name} {when}")
+
+    def _check_free(self, line: Line, place: range) -> None:
+        for name, taken in self.saved.items():
+            if place.start < taken.stop and taken.start < place.stop:
+                raise line.error(f"overwrites the slot that holds {name}")
+
+
+def check_balance(arch: Architecture, prolog: FrameState, lines: tuple[Line, ...]) -> None:
+    """Raise unless the epilog gives the caller back all that the prolog took."""
+    epilog = FrameState()
+    for line in reversed(lines):
+        epilog = epilog.after(arch, line, in_epilog=True)
+    if cause := _sp_mismatch(prolog, epilog) or _register_mismatch(arch, prolog, epilog):
+        raise UnwindError(cause, offset=lines[-1].offset)
+
+
+def _sp_mismatch(prolog: FrameState, epilog: FrameState) -> str | None:
+    for name, position in epilog.pointers.items():
+        if prolog.pointers[name] != position:
+            return (
+                f"the prolog points {name} at {_place(prolog.pointers[name])}, "
+                f"but the epilog takes it to be at {_place(position)}"
+            )
+    if epilog.pointers or epilog.depth == prolog.depth:
+        return None
+    if prolog.pointers:
+        # The body may allocate more, or take sp back to somewhere that it has been.
+        only_body_allocates = len(prolog.depths) == 2 or prolog.depth is None
+        deeper = (epilog.depth or 0) > (prolog.depths[0] or 0)
+        if epilog.depth in prolog.depths or (only_body_allocates and deeper):
+            return None
+    return (
+        f"the prolog takes {_amount(prolog.depth)} bytes of stack, "
+        f"but the epilog returns {_amount(epilog.depth)}"
+    )
+
+
+def _register_mismatch(arch: Architecture, prolog: FrameState, epilog: FrameState) -> str | None:
+    for name in prolog.lost:
+        return f"the prolog sets {name} without saving it, so no epilog can restore it"
+    for name in sorted(arch.preserved & {*prolog.saved, *epilog.saved}):
+        if name not in epilog.saved:
+            return f"the prolog saves {name}, but the epilog does not restore it"
+        if name not in prolog.saved:
+            return f"the epilog restores {name}, but the prolog does not save it"
+        if prolog.saved[name].start != epilog.saved[name].start:
+            return (
+                f"the prolog saves {name} at {_place(prolog.saved[name].start)}, "
+                f"but the epilog loads it from {_place(epilog.saved[name].start)}"
+            )
+    if prolog.signed and not epilog.signed:
+        return "the prolog signs lr, but the epilog does not authenticate it with autibsp"
+    if epilog.signed and not prolog.signed:
+        return "the epilog authenticates lr, but the prolog does not sign it"
+    return None
+
+
+def _place(position: int) -> str:
+    return f"the caller's sp {'-' if position < 0 else '+'} {_amount(abs(position))}"
+
+
+def _amount(count: int | None) -> str:
+    if count is None:
+        return "an unknown number of"
+    eighths, rest = divmod(count + _VL_EIGHTH // 2, _VL_EIGHTH)
+    rest -= _VL_EIGHTH // 2
+    return f"{rest:#x}" + (f" + {eighths}*vl/8" if eighths else "")

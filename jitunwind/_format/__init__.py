@@ -1,0 +1,1 @@
+"""The unwind formats: pure functions over frozen values."""

@@ -1,0 +1,50 @@
+"""The finished unwind info of one fragment."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from jitunwind._arch import architecture
+from jitunwind._errors import UnwindError
+from jitunwind._format.packed import read_packed
+from jitunwind._format.record import Record
+from jitunwind._format.xdata import read_xdata
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """One `.pdata` entry: either an `.xdata` block or a packed word.
+
+    `start` and `end` count bytes from the start of the function or its cold part, without a Thumb
+    bit, so a block does not depend on where the code is placed.
+    """
+
+    arch: str
+    start: int
+    end: int
+    _: KW_ONLY
+    xdata: bytes | None = None
+    packed: int | None = None
+
+    def __post_init__(self) -> None:
+        architecture(self.arch)
+        start, end = self.start, self.end
+        if not (isinstance(start, int) and isinstance(end, int) and 0 <= start <= end):
+            raise UnwindError(f"a block cannot run from {start!r} to {end!r}")
+        if (self.xdata is None) == (self.packed is None):
+            raise UnwindError("a block takes either xdata or packed, and not both")
+        if isinstance(self.xdata, bytearray | memoryview):
+            object.__setattr__(self, "xdata", bytes(self.xdata))
+        elif self.xdata is None:
+            if not (isinstance(self.packed, int) and 0 <= self.packed < 1 << 32):
+                raise UnwindError(f"a packed word has 32 bits, which {self.packed!r} does not")
+        elif not isinstance(self.xdata, bytes):
+            raise UnwindError(f"xdata must be bytes, not {type(self.xdata).__name__}")
+
+    def decode(self) -> Record:
+        arch = architecture(self.arch)
+        try:
+            if self.packed is not None:
+                return read_packed(arch, self.packed)
+            return read_xdata(arch, self.xdata or b"")
+        except UnwindError as error:
+            form = "xdata" if self.packed is None else f"packed word {self.packed:#010x}"
+            raise UnwindError(f"bad {form}: {error.cause}", offset=self.start) from None

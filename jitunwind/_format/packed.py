@@ -1,0 +1,59 @@
+"""The packed word, which replaces `.xdata` for a function with a canonical prolog and epilog."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from jitunwind._arch import ARM, ARM64, Architecture
+from jitunwind._arch.arm import span
+from jitunwind._arch.base import PACKED_FLAG, PACKED_LENGTH
+from jitunwind._errors import UnwindError
+from jitunwind._format import packed_arm, packed_arm64
+from jitunwind._format.codes import code_for, extent
+from jitunwind._format.record import Epilog, Record
+from jitunwind._model import Code, Step, Template
+
+_EXPAND = {ARM64: packed_arm64.expand, ARM: packed_arm.expand}
+_GUESSES = {ARM64: packed_arm64.guesses, ARM: packed_arm.guesses}
+_WHOLE, _FRAGMENT = 1, 2
+_HOMING_PUSH = Step("save", span("r", 0, 3), size=16)
+
+
+def read_packed(arch: Architecture, word: int) -> Record:
+    flag = PACKED_FLAG.get(word)
+    if flag not in (_WHOLE, _FRAGMENT):
+        raise UnwindError(f"its flag is {flag}, not 1 or 2")
+    prolog, epilog = (_codes(arch, template) for template in _EXPAND[arch](word))
+    length = PACKED_LENGTH.get(word) * arch.unit
+    epilogs = (Epilog(length - extent(epilog), length, epilog),) if epilog else ()
+    if flag == _FRAGMENT:
+        return Record(length, (), prolog, epilogs)
+    return Record(length, prolog, (), epilogs)
+
+
+def _codes(arch: Architecture, template: Template) -> tuple[Code, ...]:
+    codes = tuple(filter(None, (code_for(arch, step, opsize) for step, opsize in template)))
+    if len(codes) != len(template):
+        raise UnwindError("it stands for an instruction that no code describes")
+    return codes
+
+
+def pack(arch: Architecture, prolog: Sequence[Code], epilog: Sequence[Code]) -> int | None:
+    """The word, less its length, for a function with these codes in execution order.
+
+    A guess counts only if it expands to the same instructions, so there is no second recogniser
+    to disagree with the decoder.
+    """
+    wanted = _template(prolog), _template(epilog)
+    for fields in _GUESSES[arch](prolog, epilog):
+        word = fields | PACKED_FLAG.put(_WHOLE)
+        with suppress(UnwindError):
+            if _EXPAND[arch](word) == wanted:
+                return word
+    return None
+
+
+def _template(codes: Sequence[Code]) -> Template:
+    return [
+        (packed_arm.HOME_AREA if code.step == _HOMING_PUSH else code.step, code.opsize)
+        for code in codes
+    ]

@@ -1,0 +1,65 @@
+"""The Thumb-2 unwind codes, under the names of the assembler directives that write them.
+
+Each code also says how long its instruction is: `wide` means 32 bits. Sizes are positive numbers
+of bytes.
+"""
+
+from collections import abc as _abc
+
+from jitunwind._arch import ARM as _ARM
+from jitunwind._arch import arm as _table
+from jitunwind._errors import UnwindError as _UnwindError
+from jitunwind._format import spell as _spell
+from jitunwind._model import Step as _Step
+
+_ALIASES = {"sb": "r9", "sl": "r10", "fp": "r11", "ip": "r12", "r14": "lr", "r15": "pc"}
+
+
+def _name(register: str | int, bank: str) -> str:
+    name = f"{bank}{register}" if isinstance(register, int) else str(register).lower()
+    name = _ALIASES.get(name, name)
+    if name not in {*_ARM.homes, "pc"} or name.startswith("d") != (bank == "d"):
+        raise _UnwindError(f"{register!r} is not a register that this unwind code can name")
+    return name
+
+
+def alloc(size: int, *, wide: bool = False) -> bytes:
+    """`sub sp, #size`, or any instruction that lowers sp by that much."""
+    return _spell.spell(_ARM, ("alloc_w" if wide else "alloc",), _Step("save", size=size))
+
+
+def save_regs(registers: _abc.Iterable[str | int], *, wide: bool = False) -> bytes:
+    """`push {registers}`. For a `pop`, pc counts as lr."""
+    if isinstance(registers, str) or not isinstance(registers, _abc.Iterable):
+        raise _UnwindError(f"save_regs takes a list such as ['r4', 'lr'], not {registers!r}")
+    names = {_name(register, "r").replace("pc", "lr") for register in registers}
+    step = _Step("save", tuple(sorted(names, key=_table.CORE_REGISTERS.index)), size=4 * len(names))
+    return _spell.spell(_ARM, ("save_regs_w" if wide else "save_regs",), step)
+
+
+def save_fregs(first: str | int, last: str | int) -> bytes:
+    """`vpush {first-last}`, within d0-d15 or within d16-d31."""
+    names = _table.span("d", int(_name(first, "d")[1:]), int(_name(last, "d")[1:]))
+    return _spell.spell(_ARM, ("save_fregs",), _Step("save", names, size=8 * len(names)))
+
+
+def save_sp(register: str | int) -> bytes:
+    """The narrow `mov register, sp`, or `mov sp, register` in an epilog."""
+    return _spell.spell(_ARM, ("save_sp",), _Step("frame", (_name(register, "r"),)))
+
+
+def save_lr(size: int) -> bytes:
+    """`str lr, [sp, #-size]!`, or `ldr pc, [sp], #size` in an epilog."""
+    return _spell.spell(_ARM, ("save_lr",), _Step("save", ("lr",), size=size))
+
+
+def nop(*, wide: bool = False) -> bytes:
+    """Any instruction that leaves the frame alone."""
+    return _spell.named(_ARM, "nop_w" if wide else "nop")
+
+
+def end(*, opsize: int = 0) -> bytes:
+    """The end of an epilog, with a final branch of `opsize` bytes. It is implied if left out."""
+    if opsize not in (0, 2, 4):
+        raise _UnwindError(f"an end code stands for 0, 2 or 4 bytes, not {opsize!r}")
+    return _spell.named(_ARM, {0: "end", 2: "end_nop", 4: "end_nop_w"}[opsize])
