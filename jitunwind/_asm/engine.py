@@ -1,0 +1,84 @@
+"""The only module that touches keystone, with a precaution for each of its traps.
+
+Keystone can misread a number, drop a statement or kill the process, depending on its input. So it
+gets one instruction at a time, with no label, directive or comment, and all numbers in hex.
+"""
+
+import importlib
+import re
+import threading
+from functools import lru_cache
+from types import ModuleType
+from typing import NamedTuple
+
+from jitunwind._errors import UnwindError
+
+_INSTALL = (
+    "assembling text needs keystone: run `pip install keystone-engine==0.9.2` "
+    "(on an ARM64 host that builds it from source, which needs CMake 3)"
+)
+_SAFE_TEXT = re.compile(r"[a-z][a-z0-9_.]*(?: [a-z0-9_.,:#!^+\-\[\]{} ]*)?")
+_DECIMAL = re.compile(r"(?<![\w.])(?<![0-9a-f]p[+-])(?!0x)\d")
+_engines = threading.local()  # an engine that two threads share crashes
+
+
+class Slot(NamedTuple):
+    """The place of a Thumb instruction within an IT block."""
+
+    condition: str
+    is_last: bool
+
+
+def load() -> ModuleType:
+    try:
+        return importlib.import_module("keystone")
+    except ImportError as error:
+        raise UnwindError(_INSTALL) from error
+
+
+def number(value: float) -> str:
+    """A number as keystone must see it: its default base is uninitialised memory."""
+    return hex(value) if isinstance(value, int) else value.hex()
+
+
+@lru_cache(maxsize=1 << 16)
+def assemble(arch: str, text: str, slot: Slot | None = None) -> bytes:
+    if not _SAFE_TEXT.fullmatch(text) or _DECIMAL.search(text):
+        raise UnwindError("this is not an instruction")
+    if slot is None:
+        code = _run(arch, text)
+    elif slot.is_last:
+        code = _run(arch, f"it {slot.condition}; {text}")[2:]
+    else:
+        code = _run(arch, f"itt {slot.condition}; {text}; nop{slot.condition}")[2:-2]
+    # Many mistakes give no error, only too few bytes.
+    is_narrow = arch == "arm" and len(code) > 1 and code[1] < 0xE8
+    if len(code) != (2 if is_narrow else 4):
+        hint = f", and that its condition is {slot.condition}" if slot else ""
+        if arch == "arm" and not slot:
+            hint = ", and that a condition has its IT"
+        raise UnwindError(f"not a valid instruction: check its commas and registers{hint}")
+    return code
+
+
+def _run(arch: str, text: str) -> bytes:
+    keystone = load()
+    if arch == "arm64":
+        modes = [(keystone.KS_ARCH_ARM64, keystone.KS_MODE_LITTLE_ENDIAN)]
+    else:  # sdiv and vfma need ARMv8 mode, which lacks some instructions of ARMv7
+        thumb = keystone.KS_MODE_THUMB
+        modes = [(keystone.KS_ARCH_ARM, mode) for mode in (thumb, thumb | keystone.KS_MODE_V8)]
+    engines = vars(_engines)
+    for mode in modes:
+        if str(mode) not in engines:
+            engines[str(mode)] = keystone.Ks(*mode)
+        try:
+            code, _ = engines[str(mode)].asm(text, as_bytes=True)
+        except keystone.KsError as error:
+            if error.errno == keystone.KS_ERR_ASM_MNEMONICFAIL:
+                break
+            if error.errno != keystone.KS_ERR_ASM_MISSINGFEATURE:
+                raise UnwindError("an operand is invalid or out of range") from None
+        else:
+            return code or b""
+    raise UnwindError("unknown instruction; if it belongs to an extension, write it with .inst")

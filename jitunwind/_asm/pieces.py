@@ -1,0 +1,196 @@
+"""The parts of a program whose bytes or size depend on where labels end up."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from jitunwind._asm.expressions import Expression, Symbol, Value, evaluate
+from jitunwind._asm.syntax import Statement, quote
+from jitunwind._errors import UnwindError
+
+if TYPE_CHECKING:
+    from jitunwind._asm.section import Section
+
+# Takes a symbol whose address only a linker knows, an addend and the kind of COFF relocation ("" if
+# there is none). Returns the number that the bytes hold until they are linked.
+Relocate = Callable[[Symbol, int, str], int]
+
+
+class Piece(ABC):
+    """Its placeholder holds room for the largest size that it can have."""
+
+    __slots__ = ("position", "room", "size", "statement")
+    position: int
+    room: int
+    size: int
+    statement: Statement
+
+    @property
+    def can_shrink(self) -> bool:
+        return False
+
+    def shrink(self) -> None:  # noqa: B027 (most pieces have one size)
+        """Take the smallest size, as the start of a layout."""
+
+    def size_at(self, address: int) -> int:
+        return self.size
+
+    def grow(self, section: Section, address: int) -> bool:
+        """Take a larger size if the present one does not reach, and say so."""
+        return False
+
+    @abstractmethod
+    def placeholder(self) -> bytes: ...
+
+    @abstractmethod
+    def encode(self, section: Section, address: int, relocate: Relocate) -> bytes: ...
+
+
+class Form(NamedTuple):
+    """One encoding of a pc-relative instruction."""
+
+    size: int
+    reach: range  # the displacements that it can hold
+    encode: Callable[[int], bytes]
+    relocation: str = ""
+
+
+def signed(bits: int, scale: int) -> range:
+    return range(-scale << (bits - 1), scale << (bits - 1), scale)
+
+
+class Reference(Piece):
+    """A branch, an address or a literal load. Its forms go from the shortest to the longest."""
+
+    __slots__ = ("_form", "_forms", "_origin", "_target", "is_jump")
+
+    def __init__(
+        self,
+        target: Expression,
+        forms: tuple[Form, ...],
+        origin: Callable[[int], int],
+        *,
+        is_jump: bool = False,
+    ) -> None:
+        """`origin` maps the instruction's address to the one that displacements count from."""
+        self._target, self._forms, self._origin = target, forms, origin
+        self.is_jump = is_jump  # whether it could be the tail branch of an epilog
+        self._take(forms[-1])
+
+    @property
+    def can_shrink(self) -> bool:
+        return len(self._forms) > 1
+
+    def pin(self) -> None:
+        self._forms = (self._form,)
+
+    def settle_if_backward(self, section: Section) -> None:
+        """Become short at once if the label is behind and near: it can only come nearer."""
+        label, *rest = self._target
+        if isinstance(label, Symbol) and label.mark and not rest:
+            displacement = label.mark.position - self._origin(len(section.data))
+            if displacement in self._forms[0].reach:
+                self.shrink()
+                self.pin()
+
+    def shrink(self) -> None:
+        self._take(self._forms[0])
+
+    def grow(self, section: Section, address: int) -> bool:
+        if self._form is self._forms[-1]:
+            return False
+        displacement = self._displacement(evaluate(self._target), section, address)
+        if isinstance(displacement, int) and displacement in self._form.reach:
+            return False
+        self._take(self._forms[-1])
+        return True
+
+    def placeholder(self) -> bytes:
+        return self._form.encode(0)
+
+    def encode(self, section: Section, address: int, relocate: Relocate) -> bytes:
+        value, form = evaluate(self._target), self._form
+        displacement = self._displacement(value, section, address)
+        if isinstance(displacement, Symbol):
+            displacement = relocate(displacement, value.number, form.relocation)
+            if displacement and form.relocation.startswith("BRANCH"):
+                raise UnwindError("a branch that needs a relocation must go straight to a symbol")
+        if displacement % form.reach.step:
+            raise UnwindError(f"the target is not aligned to {form.reach.step} bytes")
+        if displacement not in form.reach:
+            raise UnwindError(
+                f"the target is {displacement} bytes away, and this instruction reaches "
+                f"from {form.reach[0]} to {form.reach[-1]}"
+            )
+        return form.encode(displacement)
+
+    def _take(self, form: Form) -> None:
+        self._form, self.size = form, form.size
+
+    def _displacement(self, value: Value, section: Section, address: int) -> int | Symbol:
+        """The displacement, or else the symbol that needs a relocation."""
+        number, symbol = value
+        if symbol is None:
+            return number  # llvm-mc reads a plain number as a displacement
+        # Like llvm-mc, leave references to COFF functions to the linker, which may redirect them.
+        if symbol.mark is None or symbol.mark.section is not section or symbol.is_function:
+            return symbol
+        return section.offset(symbol.mark) + number - self._origin(address)
+
+
+class Field(Piece):
+    """Data or an instruction of a fixed size, holding a value that is not known yet."""
+
+    __slots__ = ("_encode", "_relocation", "_value")
+
+    def __init__(
+        self, value: Expression, encode: Callable[[int], bytes], size: int, relocation: str = ""
+    ) -> None:
+        self._value, self._encode, self.size, self._relocation = value, encode, size, relocation
+
+    def placeholder(self) -> bytes:
+        try:
+            return self._encode(0)
+        except UnwindError:  # the real value may be valid where zero is not
+            return bytes(self.size)
+
+    def encode(self, section: Section, address: int, relocate: Relocate) -> bytes:
+        number, symbol = evaluate(self._value)
+        return self._encode(relocate(symbol, number, self._relocation) if symbol else number)
+
+
+class Padding(Piece):
+    __slots__ = ("_alignment", "_fill", "_limit")
+
+    def __init__(
+        self, alignment: int, fill: Callable[[int], bytes], limit: int, section: Section
+    ) -> None:
+        self._alignment, self._fill, self._limit = alignment, fill, limit
+        # Whatever shrinks before it does so by whole instructions.
+        self.size = alignment - section.unit + -len(section.data) % section.unit
+
+    @property
+    def can_shrink(self) -> bool:
+        return True
+
+    def size_at(self, address: int) -> int:
+        size = -address % self._alignment
+        return size if size <= self._limit else 0
+
+    def placeholder(self) -> bytes:
+        return self._fill(self.size)
+
+    def encode(self, section: Section, address: int, relocate: Relocate) -> bytes:
+        return self._fill(self.size)
+
+
+def unresolved(symbol: Symbol) -> UnwindError:
+    """The error for a symbol whose address is needed where no linker can supply it."""
+    if not symbol.is_defined:
+        return UnwindError(f"{quote(symbol.name)} is not defined")
+    return UnwindError(
+        f"the address of {quote(symbol.name)} is not known until the code is linked or loaded; "
+        "use a distance between two labels, or adr"
+    )

@@ -1,0 +1,153 @@
+"""A run of code: first with room for every piece at its largest, then laid out."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+from typing import NamedTuple, overload
+
+from jitunwind._asm.expressions import Expression, Symbol
+from jitunwind._asm.pieces import Padding, Piece, Reference
+from jitunwind._asm.syntax import Statement
+from jitunwind._errors import UnwindError
+
+# Each pass lengthens the branches that the last one pushed out of reach. Real code needs a handful.
+MAX_PASSES = 200
+_POSITION = attrgetter("position")
+
+Blame = Callable[[Statement, UnwindError], UnwindError]
+
+
+class Mark(NamedTuple):
+    section: Section
+    position: int  # before anything shrinks
+    rank: int  # how many pieces that can shrink lie before it
+
+
+class Section:
+    def __init__(self, name: str, unit: int, *, is_code: bool) -> None:
+        self.name = name
+        self.unit = unit  # the size of the smallest instruction
+        self.is_code = is_code
+        self.data = bytearray()
+        self.pieces: list[Piece] = []
+        # By value and size: the constants that wait for a pool, each with its first user.
+        self.literals: dict[tuple[Expression, int], tuple[Symbol, Statement]] = {}
+        self._shrinkable: list[Piece] = []
+        self._saved: list[int] | None = None  # by rank: the bytes that shrinking has removed
+
+    def here(self) -> Mark:
+        return Mark(self, len(self.data), len(self._shrinkable))
+
+    def add(self, piece: Piece) -> None:
+        piece.position, piece.room = len(self.data), piece.size
+        self.data += piece.placeholder()
+        self.pieces.append(piece)
+        if piece.can_shrink:
+            self._shrinkable.append(piece)
+
+    def truncate(self, mark: Mark) -> None:
+        """Forget everything after a mark, and the layout."""
+        del self.data[mark.position :]
+        del self.pieces[bisect_left(self.pieces, mark.position, key=_POSITION) :]
+        del self._shrinkable[mark.rank :]
+        self._saved = None
+
+    def offset(self, mark: Mark) -> int:
+        return mark.position - self._saved[mark.rank] if self._saved else mark.position
+
+    def distance(self, start: Mark, end: Mark) -> int | None:
+        """The final distance, if it is known yet."""
+        if end.section is self and (self._saved or start.rank == end.rank):
+            return self.offset(end) - self.offset(start)
+        return None
+
+    def mark_at(self, position: int) -> Mark:
+        return Mark(self, position, bisect_left(self._shrinkable, position, key=_POSITION))
+
+    def pin(self, start: int, end: int) -> None:
+        """Keep the size of a reference that fills this range, or of a jump that ends it.
+
+        Whoever reads such a range may be describing a prolog or an epilog, and record the size.
+        """
+        rank = self.mark_at(end).rank
+        piece = self._shrinkable[rank - 1] if rank else None
+        if not isinstance(piece, Reference) or piece.position + piece.room != end:
+            return
+        if start == piece.position or (start < piece.position and piece.is_jump):
+            piece.pin()
+
+    def cuts(self, start: Mark, end: Mark) -> Sequence[Mark]:
+        """All places but those that shrinking could merge with another."""
+        runs, first = [], start.position + self.unit
+        for piece in self._shrinkable[start.rank : end.rank]:
+            last = piece.position - 1 if isinstance(piece, Padding) else piece.position
+            runs.append(range(first, last + 1, self.unit))
+            first = piece.position + piece.room
+        runs.append(range(first, end.position, self.unit))
+        return _Cuts(self, runs)
+
+    def lay_out(self, blame: Blame) -> None:
+        """Start from the shortest forms and lengthen what does not reach, as llvm-mc does."""
+        for piece in self._shrinkable:
+            piece.shrink()
+        for _ in range(MAX_PASSES):
+            self._saved = saved = [0]
+            for piece in self._shrinkable:
+                piece.size = piece.size_at(piece.position - saved[-1])
+                saved.append(saved[-1] + piece.room - piece.size)
+            grown = None
+            for piece, before in zip(self._shrinkable, saved, strict=False):
+                try:
+                    if piece.grow(self, piece.position - before):
+                        grown = piece
+                except UnwindError as error:
+                    raise blame(piece.statement, error) from None
+            if grown is None:
+                return
+        cause = f"branch sizes have not settled after {MAX_PASSES} passes; write some with .w"
+        raise blame((grown or piece).statement, UnwindError(cause))
+
+    def encode(self, blame: Blame, relocate: Callable[[int, Symbol, int, str], int]) -> bytes:
+        """The final bytes. `relocate` is as in `pieces`, with the address in front."""
+        code, done = bytearray(), 0
+
+        def relocate_here(symbol: Symbol, addend: int, kind: str) -> int:
+            return relocate(len(code), symbol, addend, kind)
+
+        for piece in self.pieces:
+            code += self.data[done : piece.position]
+            try:
+                code += piece.encode(self, len(code), relocate_here)
+            except UnwindError as error:
+                raise blame(piece.statement, error) from None
+            done = piece.position + piece.room
+        return bytes(code + self.data[done:])
+
+
+class _Cuts(Sequence[Mark]):
+    """Marks made on demand from runs of positions."""
+
+    def __init__(self, section: Section, runs: list[range]) -> None:
+        self._section, self._runs = section, runs
+        self._starts = [0]
+        for run in runs:
+            self._starts.append(self._starts[-1] + len(run))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __iter__(self) -> Iterator[Mark]:
+        return (self._section.mark_at(position) for run in self._runs for position in run)
+
+    @overload
+    def __getitem__(self, index: int) -> Mark: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Mark]: ...
+    def __getitem__(self, index: int | slice) -> Mark | Sequence[Mark]:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
+            return [self[each] for each in chosen]
+        run = bisect_right(self._starts, chosen) - 1
+        return self._section.mark_at(self._runs[run][chosen - self._starts[run]])

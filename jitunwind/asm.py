@@ -1,0 +1,130 @@
+"""An emitter for assembly text. It needs keystone, which the rest of jitunwind does not."""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import NoReturn
+
+from jitunwind._asm import syntax
+from jitunwind._asm.expressions import Symbol
+from jitunwind._asm.pieces import unresolved
+from jitunwind._asm.program import Program
+from jitunwind._asm.section import Mark
+from jitunwind._errors import UnwindError
+
+__all__ = ["Assembler"]
+
+_LONGEST_CACHED_TEXT = 200
+
+
+class Assembler:
+    """Assembles ARM64 or Thumb-2 text, and serves as the `Emitter` of an `UnwindInfo`.
+
+    Branches to labels start in their long form and shrink at `finish`, so call that before
+    `UnwindInfo.allocate`. A call that raises `UnwindError` changes nothing.
+    """
+
+    __slots__ = ("_code", "_program", "_section")
+
+    def __init__(self, arch: str) -> None:
+        self._program = _JitProgram(arch)
+        self._section = self._program.section
+        self._code: bytes | None = None
+
+    def emit(self, text: str, /) -> None:
+        """Append statements: instructions, labels and data directives, as llvm-mc reads them."""
+        self._check_open()
+        if not isinstance(text, str):
+            raise UnwindError(f"emit takes text, not {type(text).__name__}; write takes bytes")
+        with self._program as program:
+            program.run(_statements(program.arch, text))
+
+    def write(self, data: bytes | bytearray | memoryview, /) -> None:
+        """Append machine code or data as it is."""
+        self._check_open()
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise UnwindError(f"write takes bytes, not {type(data).__name__}; emit takes text")
+        if self._program.slots:
+            raise UnwindError("inside an IT block, emit raw instructions with .inst")
+        self._program.append(bytes(data))
+
+    def finish(self) -> bytes:
+        """Shrink the branches, resolve the labels and return the code. Offsets are now exact."""
+        if self._code is None:
+            with self._program as program:
+                program.close(self._section)
+                self._section.lay_out(program.blame)
+                self._code = self._section.encode(program.blame, _refuse_relocation)
+        return self._code
+
+    def label(self, name: str, /) -> Mark:
+        """The mark of a label that has been emitted."""
+        symbol = self._program.symbols.find(name) if isinstance(name, str) else None
+        if symbol is None or symbol.mark is None:
+            raise UnwindError(f"{name!r} is not a label")
+        return symbol.mark
+
+    def location(self) -> Mark:
+        """The mark of the place where the next statement will go."""
+        return self._section.here()
+
+    def offset(self, mark: Mark, /) -> int:
+        """The byte offset of a mark: an upper bound before `finish`, and exact after it."""
+        return self._section.offset(self._own(mark))
+
+    def read(self, start: int, end: int, /) -> bytes:
+        """The bytes between two present offsets. A branch that is read alone keeps its size."""
+        if self._code is not None:
+            return self._code[start:end]
+        self._section.pin(start, end)
+        return bytes(self._section.data[start:end])
+
+    def cuts(self, start: Mark, end: Mark, /) -> Sequence[Mark]:
+        """The places between two marks where a fragment may begin."""
+        return self._section.cuts(self._own(start), self._own(end))
+
+    def _own(self, mark: Mark) -> Mark:
+        if not isinstance(mark, Mark) or mark.section is not self._section:
+            raise UnwindError("expected a mark from this assembler's location() or label()")
+        return mark
+
+    def _check_open(self) -> None:
+        if self._code is not None:
+            raise UnwindError("the code is finished; use a new Assembler for more")
+
+
+class _JitProgram(Program):
+    """As a context manager, it takes back whatever a failed step has done."""
+
+    far_branches = True
+
+    def __enter__(self) -> "_JitProgram":
+        section = self.section
+        self._before = section.here(), self.slots, section.literals, len(section.literals)
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure is None:
+            self.symbols.commit()
+            return
+        mark, self.slots, literals, count = self._before
+        while len(literals) > count:
+            literals.popitem()
+        self.section.literals = literals
+        self.section.truncate(mark)
+        self.size = mark.position
+        self.symbols.roll_back()
+
+
+def _statements(arch: str, text: str) -> Iterable[syntax.Statement]:
+    if len(text) > _LONGEST_CACHED_TEXT:
+        return syntax.statements(arch, text)
+    return _cached_statements(arch, text)
+
+
+@lru_cache(maxsize=4096)
+def _cached_statements(arch: str, text: str) -> tuple[syntax.Statement, ...]:
+    return tuple(syntax.statements(arch, text))
+
+
+def _refuse_relocation(address: int, symbol: Symbol, addend: int, kind: str) -> NoReturn:
+    raise unresolved(symbol)
