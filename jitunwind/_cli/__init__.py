@@ -1,0 +1,39 @@
+"""The `jitunwind` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+from collections.abc import Sequence
+from typing import NoReturn
+
+from jitunwind._cli import console, encode
+from jitunwind._errors import UnwindError
+
+_COMMANDS = {"encode": encode}
+_WRONG_INPUT, _CANNOT_RUN, _INTERRUPTED = 1, 2, 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(console.printable(message))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _Parser(prog="jitunwind", description="Checked unwind info for ARM64 and Thumb-2.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        summary = module.__doc__
+        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
+    options = parser.parse_args(arguments)
+    try:
+        status: int = _COMMANDS[options.command].run(options)
+    except console.CannotRunError as error:
+        console.complain(f"jitunwind: {error}")
+        return _CANNOT_RUN
+    except UnwindError as error:
+        console.complain(str(error))
+        return _WRONG_INPUT
+    except MemoryError:
+        console.complain("jitunwind: out of memory")
+        return _CANNOT_RUN
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return status

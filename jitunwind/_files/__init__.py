@@ -1,0 +1,1 @@
+"""Readers of the files that the command line takes."""
