@@ -27,6 +27,10 @@ def _save(name: str, registers: tuple[str, ...], amount: int) -> bytes:
     return _spell.spell(_ARM64, (name,), _Step("save", registers, offset, size))
 
 
+def _eighths(vectors: int) -> int:
+    return 8 * vectors if isinstance(vectors, int) else vectors
+
+
 def alloc(size: int) -> bytes:
     """`sub sp, sp, #size`, as the shortest of `alloc_s`, `alloc_m` and `alloc_l`."""
     return _spell.spell(
@@ -51,7 +55,7 @@ def alloc_l(size: int) -> bytes:
 
 def alloc_z(vectors: int) -> bytes:
     """`addvl sp, sp, #-vectors`."""
-    return _spell.spell(_ARM64, ("alloc_z",), _Step("save", size=8 * vectors, scalable=True))
+    return _spell.spell(_ARM64, ("alloc_z",), _Step("save", size=_eighths(vectors), scalable=True))
 
 
 def save_r19r20_x(size: int) -> bytes:
@@ -124,7 +128,7 @@ def save_any_reg(
 
 def save_zreg(register: str | int, offset: int) -> bytes:
     """`str zN, [sp, #offset, mul vl]`."""
-    step = _Step("save", _registers(register, "z"), 8 * offset, scalable=True)
+    step = _Step("save", _registers(register, "z"), _eighths(offset), scalable=True)
     return _spell.spell(_ARM64, ("save_zreg",), step)
 
 

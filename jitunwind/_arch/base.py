@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from jitunwind._model import Kind, Step, width
@@ -41,19 +41,14 @@ class Row:
 
     def matches(self, raw: bytes) -> bool:
         """Whether the bytes, which may be only the first of the code, fit the pattern."""
-        return all(
-            wanted not in "01" or wanted == bit
-            for wanted, bit in zip(self._bits, _bits_of(raw), strict=False)
-        )
+        missing = 8 * (self.length - len(raw))
+        zeros, ones = (self._masks[mark] >> missing for mark in "01")
+        return int.from_bytes(raw, "big") & (zeros | ones) == ones
 
     def decode(self, raw: bytes) -> Step:
-        bits = _bits_of(raw)
-        selector, number = (
-            int("0" + "".join(b for b, at in zip(bits, self._bits, strict=True) if at == field), 2)
-            for field in "rn"
-        )
-        registers = self.registers(selector)
-        number += self.bias
+        value = int.from_bytes(raw, "big")
+        registers = self.registers(_gather(value, self._masks["r"]))
+        number = _gather(value, self._masks["n"]) + self.bias
         size = sum(map(width, registers)) if self.pushes else number * self.size
         return Step(self.kind, registers, number * self.offset, size, self.scalable)
 
@@ -65,29 +60,33 @@ class Row:
         if step.kind != self.kind or not self.takes(step.registers):
             return None
         number = step.offset // self.offset if self.offset else step.size // (self.size or 1)
-        fields = {"r": self._selectors[step.registers], "n": number - self.bias}
-        value = 0
-        for position, mark in enumerate(reversed(self._bits)):
-            if mark in fields:
-                fields[mark], bit = divmod(fields[mark], 2)
-            else:
-                bit = int(mark)
-            value |= bit << position
-        raw = value.to_bytes(self.length, "big")
+        value = self._masks["1"] | _scatter(self._selectors[step.registers], self._masks["r"])
+        raw = (value | _scatter(number - self.bias, self._masks["n"])).to_bytes(self.length, "big")
         # Reading it back catches every number that is out of range or misaligned.
         return raw if self.decode(raw) == step else None
 
     @cached_property
-    def _bits(self) -> str:
-        return self.pattern.replace(" ", "")
+    def _masks(self) -> dict[str, int]:
+        bits = self.pattern.replace(" ", "")[::-1]
+        return {mark: sum(1 << n for n, at in enumerate(bits) if at == mark) for mark in "01rn"}
 
     @cached_property
     def _selectors(self) -> dict[tuple[str, ...], int]:
-        return {self.registers(field): field for field in range(1 << self._bits.count("r"))}
+        return {self.registers(field): field for field in range(1 << self.pattern.count("r"))}
 
 
-def _bits_of(raw: bytes) -> str:
-    return "".join(f"{byte:08b}" for byte in raw)
+def _gather(value: int, mask: int) -> int:
+    """The bits of a value that a mask selects, side by side."""
+    return sum(1 << n for n, bit in enumerate(_each_bit(mask)) if value & bit)
+
+
+def _scatter(value: int, mask: int) -> int:
+    return sum(bit for n, bit in enumerate(_each_bit(mask)) if value >> n & 1)
+
+
+@cache
+def _each_bit(mask: int) -> tuple[int, ...]:
+    return tuple(1 << n for n in range(mask.bit_length()) if mask >> n & 1)
 
 
 class Field(NamedTuple):

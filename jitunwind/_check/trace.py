@@ -15,7 +15,7 @@ from jitunwind._check.effect import NOP, Context
 from jitunwind._check.frame import FrameState, Line, check_balance
 from jitunwind._check.instruction import Instruction
 from jitunwind._errors import UnwindError
-from jitunwind._format.codes import SAVE_NEXT, code_for, decode_code, resolve
+from jitunwind._format.codes import code_for, decode_code, resolve
 from jitunwind._format.plan import MAX_CODE_BYTES
 from jitunwind._model import Code, Step
 
@@ -216,9 +216,9 @@ def _check_flow(context: Context, instruction: Instruction) -> None:
 def _check_save_next(trace: Trace) -> None:
     """In an epilog, save_next comes before the code that gives it its meaning."""
     *earlier, anchor = trace.codes
-    if not trace.context.in_epilog or anchor.raw == SAVE_NEXT:
+    if not trace.context.in_epilog or anchor.name == "save_next":
         return
-    waiting = list(takewhile(lambda code: code.raw == SAVE_NEXT, reversed(earlier)))
+    waiting = list(takewhile(lambda code: code.name == "save_next", reversed(earlier)))
     resolved = resolve(trace.context.arch, [*waiting, anchor])
     for line, code in zip(trace.lines[-2::-1], resolved[-2::-1], strict=False):
         if line.did != code.step:

@@ -13,7 +13,6 @@ from jitunwind._errors import UnwindError
 from jitunwind._model import Code, Step, width
 
 END_C = b"\xe5"
-SAVE_NEXT = b"\xe6"
 
 # Older Windows mishandles save_next after an FP pair, so only these pairs are given one.
 _SAFE_NEXT_PAIRS = frozenset((f"x{n}", f"x{n + 1}") for n in range(21, 28))
@@ -101,10 +100,10 @@ def shorten(arch: Architecture, codes: Sequence[Code]) -> tuple[Code, ...]:
     short: list[Code] = []
     for code, anchor in zip(codes, [*codes[1:], None], strict=False):
         step = code.step
-        if code.raw == SAVE_NEXT or step.kind not in ("save", "frame"):
+        if code.name == "save_next" or step.kind not in ("save", "frame"):
             short.append(code)
         elif anchor and step.registers in _SAFE_NEXT_PAIRS and next_pair(arch, anchor.step) == step:
-            short.append(Code(SAVE_NEXT, "save_next", code.opsize, step))
+            short.append(Code(b"\xe6", "save_next", code.opsize, step))
         else:
             short.append(min(code, code_for(arch, step, code.opsize) or code, key=_length))
     return tuple(short)

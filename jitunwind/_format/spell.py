@@ -10,7 +10,7 @@ def spell(arch: Architecture, names: tuple[str, ...], step: Step) -> bytes:
     """The shortest code with one of these names that says the step."""
     for amount in (step.offset, step.size):
         if not isinstance(amount, int):
-            raise UnwindError(f"{names[0]} takes a whole number of bytes, not {amount!r}")
+            raise UnwindError(f"{names[0]} takes a whole number, not {amount!r}")
     rows = sorted((row for row in arch.rows if row.name in names), key=lambda row: row.length)
     for row in rows:
         if raw := row.encode(step):

@@ -1,0 +1,100 @@
+"""The promises that the project makes about itself: its names, its layers and its docs."""
+
+import ast
+import importlib
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+
+# A module imports only from its own row or from rows below it.
+LAYERS = [
+    {"__main__"},
+    {"_cli"},
+    {"_files"},
+    {"__init__"},
+    {"asm", "arm64", "arm"},
+    {"_asm"},
+    {"_emit"},
+    {"_check"},
+    {"_format"},
+    {"_arch"},
+    {"_model", "_errors"},
+]
+ONLY_IMPORTER = {"capstone": "_check", "keystone": "_asm"}
+
+
+def imports():
+    for path in (ROOT / "jitunwind").rglob("*.py"):
+        unit = path.relative_to(ROOT / "jitunwind").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from ((unit, alias.name.split(".")) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from ((unit, [*node.module.split("."), alias.name]) for alias in node.names)
+
+
+def test_imports_point_down():
+    rank = {unit: row for row, units in enumerate(LAYERS) for unit in units}
+    for unit, (package, *rest) in imports():
+        if package == "jitunwind":
+            assert rank[unit] <= rank.get(rest[0], rank["__init__"]), f"{unit} imports {rest[0]}"
+        assert ONLY_IMPORTER.get(package, unit) == unit, f"{unit} imports {package}"
+
+
+def test_the_core_needs_no_keystone():
+    program = "import sys; sys.modules['keystone'] = None; import jitunwind; print('fine')"
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout == "fine\n"
+
+
+def signature(function):
+    bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature([p for p in bare if p.name not in ("self", "cls")]))
+
+
+def public_names(module_name):
+    module = importlib.import_module(module_name)
+    for name in getattr(module, "__all__", [n for n in vars(module) if not n.startswith("_")]):
+        value = getattr(module, name)
+        if inspect.ismodule(value):
+            continue
+        if not inspect.isclass(value):
+            yield f"{module_name}.{name}{signature(value)}"
+            continue
+        yield f"{module_name}.{name}"
+        for member, definition in sorted(vars(value).items()):
+            if member == "__init__" and name not in ("Emitter", "UnwindFragmentInfo"):
+                yield f"{module_name}.{name}{signature(definition)}"
+            elif not member.startswith("_"):
+                call = signature(definition) if inspect.isfunction(definition) else ""
+                yield f"{module_name}.{name}.{member}{call}"
+
+
+def test_public_names_are_pinned():
+    """Whatever is listed there can never be withdrawn or change its arguments."""
+    modules = ["jitunwind", "jitunwind.arm", "jitunwind.arm64", "jitunwind.asm"]
+    found = [name for module in modules for name in public_names(module)]
+    assert found == (ROOT / "tests" / "public_names.txt").read_text().splitlines()
+
+
+def pages_with_examples():
+    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    return [page for page in pages if "```python" in page.read_text(encoding="utf-8")]
+
+
+@pytest.mark.parametrize("page", pages_with_examples(), ids=lambda page: page.name)
+def test_the_examples_in_the_docs_run(page, capsys, monkeypatch):
+    """A `text` block directly after an example is what that example prints."""
+    monkeypatch.chdir(ROOT)
+    namespace = {}
+    pattern = r"```python\n(.*?)```(?:\n+```text\n(.*?)```)?"
+    for example, output in re.findall(pattern, page.read_text(encoding="utf-8"), re.DOTALL):
+        exec(example, namespace)
+        printed = capsys.readouterr().out
+        assert printed == output or not output
