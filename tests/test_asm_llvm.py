@@ -32,6 +32,7 @@ PROGRAMS = {
         "prfm pldl1keep, 1f; 1: dmb ish; mrs x0, TPIDR_EL0; csel x0, x1, x2, LT; dc zva, x0",
         "ldr x0, =5; ldr x1, =0x12345678; ldr w8, =0x12340000; ldr w3, =-1; ldr x1, =0x12345678",
         "ldr d0, 1f; ldr x0, =1f - .; .ltorg; 1: mov x0, #(2f - 1b); 2: .equ N, 24; add x0, x0, N",
+        "fmov x0, v1.d[1]; fmov v2.d[1], x3; fmov s0, #0x70; fcmla: b c1; c1: p1: b p1",
         "STP FP, LR, [SP, #-(2 * 8)]!; ldr x0, [x1, w2, SXTW #3]; fmov d0, #-1; fcmp s0, #0.0",
     ],
     "arm": [

@@ -154,6 +154,13 @@ def test_a_conditional_epilog(saved):
     assert [(epilog.start, epilog.condition) for epilog in epilogs] == [(6, "eq"), (8, None)]
 
 
+def test_references_that_leave_the_function_are_listed(saved):
+    source = "helper: ret\n" + function(".seh_endprologue", "ldr w0, =0x12345; b helper; b f")
+    (encoded,) = cli.encode(saved(source), "arm64")
+    assert (encoded["section"], encoded["offset"], encoded["relocations"]) == (".text", 4, [])
+    assert encoded["outside"] == [{"offset": 0, "target": 16}, {"offset": 4, "target": 0}]
+
+
 def test_what_only_a_linker_knows_is_listed(saved):
     source = function(
         ".seh_handler catcher, @except; .seh_endprologue",

@@ -40,6 +40,27 @@ def test_clang_output(tmp_path, arch, options):
     assert_same_code(tmp_path, arch, llvm.compile_c(arch, C_SOURCE.read_text(), *options.split()))
 
 
+def test_clang_output_with_funclets(tmp_path):
+    source = """
+        struct Guard { Guard(); ~Guard(); };
+        int risky(int);
+        int f(int a) { try { Guard guard; return risky(a); } catch (int error) { return error; } }
+    """
+    assembly = llvm.compile_c("arm64", source, "-O2", "-x", "c++")
+    # Clang prints a catch funclet's result without its :lo12:, which llvm-mc refuses too.
+    assert_same_code(tmp_path, "arm64", assembly.replace("x0, x0, .LBB", "x0, x0, :lo12:.LBB"))
+
+
+@pytest.mark.parametrize("arch", llvm.TRIPLES)
+def test_a_section_for_each_function(tmp_path, arch):
+    path = tmp_path / "input.s"
+    path.write_text(llvm.compile_c(arch, C_SOURCE.read_text(), "-O2", "-ffunction-sections", "-g"))
+    together = llvm.text(arch, llvm.compile_c(arch, C_SOURCE.read_text(), "-O2")).code
+    functions = cli.encode(path, arch)
+    assert {each["offset"] for each in functions if "dtor" not in each["name"]} == {0}
+    assert together.hex().startswith(functions[0]["code"])
+
+
 REFERENCES = {
     "arm64": """
         b.eq far; cbz x0, far; tbz x0, #1, far; adr x0, far + 8; adrp x0, .Ldata; bl other

@@ -109,8 +109,10 @@ def _pc_relative(
 ) -> bytes | Piece:
     mnemonic = f"b.{match['condition']}" if match["condition"] else match[0]
     template = operands.template("arm64", mnemonic, ",".join([*registers, "#0"]))
+    if template.modifier:
+        raise UnwindError(f"this instruction cannot take :{template.modifier}:")
     word = _word(f"{mnemonic} {template.fill([*map(program.constant, template.expressions)])}")
-    if operands.is_keyword("arm64", target) and target[-1].isdigit() and not program.knows(target):
+    if operands.is_register("arm64", target):
         raise UnwindError(f"expected a label, found the register `{target}`")
     if mnemonic == "ldr" and target.startswith("="):
         return _load_constant(program, word, registers[0].lower(), target[1:])

@@ -100,6 +100,7 @@ _OPEN = Operator(0, int)
 
 _TOKEN = re.compile(rf"[0-9][\w.]*|{NAME}|{CHARACTER}|<<|>>|[<>=!]=|&&|\|\||\S")
 _NUMERIC_LABEL = re.compile(r"[0-9]+[bfBF]")
+_NUMERAL = re.compile(r"\d|\.\d+(?:e\d*)?$")
 _NUMBER = re.compile(r"(?i)(?:0x([0-9a-f]+)|0b([01]+)|(0[0-7]*)|([1-9][0-9]{0,30}))u?l{0,2}")
 
 
@@ -142,7 +143,7 @@ def _operand(token: str) -> int | str:
         return (token[:-1].lstrip("0") or "0") + token[-1].lower()
     if token[0] == "'" and len(token) > 1 and len(character := unescape(token)) == 1:
         return character[0]
-    if not token[0].isdigit():
+    if not _NUMERAL.match(token):
         return symbol_name(token)
     if match := _NUMBER.fullmatch(token):
         base, digits = next(p for p in zip((16, 2, 8, 10), match.groups(), strict=True) if p[1])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jitunwind import _model
 from jitunwind._asm import engine
-from jitunwind._asm.syntax import CHARACTER, STRING
+from jitunwind._asm.syntax import CHARACTER, STRING, quote
 from jitunwind._errors import UnwindError
 
 CONDITIONS = {name: n for n, name in enumerate(_model.CONDITIONS)} | {"hs": 2, "lo": 3}
@@ -27,6 +27,13 @@ _KEYWORDS = {
 # These name barriers, system registers and the like: too many words to list, and never a label.
 _TAKES_WORDS = re.compile(r"(?:v?mrs|v?msr|[di]sb|dmb|cps|setend).*|at|dc|ic|tlbi|bti")
 _TAKES_FLOAT = re.compile(r"fmov|fcm\w+")
+_ENCODES_FLOAT = re.compile(r"fmov|vmov\w*\.f(?:32|64)")
+_HEX = re.compile(r"(?i)#?0x[0-9a-f]+")
+_LANE = re.compile(r"[\w}] ?\[$")
+_GENERAL_REGISTER = {
+    "arm64": re.compile(r"(?i)[xw](?:[12]?\d|30|zr)|sp|fp|lr"),
+    "arm": re.compile(r"(?i)r(?:\d|1[0-5])|sb|sl|fp|ip|sp|lr|pc"),
+}
 _WORD = re.compile(r"[a-z]\w*")
 _ATOM = re.compile(rf"(?:{STRING}|{CHARACTER}|!=|[^,\[\]{{}}!])+")
 _PREFIX = re.compile(
@@ -53,6 +60,10 @@ def is_keyword(arch: str, operand: str) -> bool:
     return _KEYWORDS[arch].fullmatch(operand.lower()) is not None
 
 
+def is_register(arch: str, operand: str) -> bool:
+    return _GENERAL_REGISTER[arch].fullmatch(operand) is not None
+
+
 @lru_cache(maxsize=4096)
 def template(arch: str, mnemonic: str, operands: str) -> Template:
     operands = " ".join(operands.split())
@@ -61,9 +72,12 @@ def template(arch: str, mnemonic: str, operands: str) -> Template:
         atom = match[0].strip()
         around[-1] += operands[done : match.start()]
         done = match.end()
-        if (literal := _literal(arch, mnemonic, atom.lower())) is not None:
+        is_lane = atom and _LANE.search(around[-1])
+        if not is_lane and (literal := _literal(arch, mnemonic, atom.lower())) is not None:
             around[-1] += literal
             continue
+        if not is_lane and _ENCODES_FLOAT.fullmatch(mnemonic) and not _HEX.fullmatch(atom):
+            raise UnwindError(f"expected a register or a number such as 1.5, found {quote(atom)}")
         prefix = _PREFIX.findall(atom)[0]
         expression = atom[len(prefix) :]
         if is_keyword(arch, expression.partition(" ")[0]) and "#" not in prefix:
@@ -75,6 +89,8 @@ def template(arch: str, mnemonic: str, operands: str) -> Template:
         around.append("")
         expressions.append(expression)
     around[-1] += operands[done:]
+    if "".join(around).count("[") != "".join(around).count("]"):
+        raise UnwindError("the brackets do not match")
     return Template(tuple(around), tuple(expressions), modifier)
 
 
@@ -85,7 +101,8 @@ def _literal(arch: str, mnemonic: str, atom: str) -> str | None:
     if _WORD.fullmatch(atom) and _TAKES_WORDS.fullmatch(mnemonic):
         return atom
     # In hex, the 1 of `fmov d0, #1` would mean an encoding and not a value.
-    if _FLOAT.fullmatch(atom) or (_INTEGER.fullmatch(atom) and _TAKES_FLOAT.fullmatch(mnemonic)):
+    is_whole_float = _INTEGER.fullmatch(atom) and _TAKES_FLOAT.fullmatch(mnemonic)
+    if is_whole_float or (_FLOAT.fullmatch(atom) and mnemonic.startswith(("f", "v"))):
         return "#" + engine.number(float(atom.removeprefix("#")))
     if atom == "#-0":  # Thumb has an encoding of its own for it
         return "#-0x0"

@@ -126,6 +126,11 @@ class Reference(Piece):
             )
         return form.encode(displacement)
 
+    def destination(self, section: Section, address: int) -> int | None:
+        """The offset that it refers to, unless that is left to a linker."""
+        displacement = self._displacement(evaluate(self._target), section, address)
+        return self._origin(address) + displacement if isinstance(displacement, int) else None
+
     def _take(self, form: Form) -> None:
         self._form, self.size = form, form.size
 

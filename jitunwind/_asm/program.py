@@ -140,9 +140,6 @@ class Program:
             raise UnwindError(f"{quote(text)} is negative")
         return number
 
-    def knows(self, name: str) -> bool:
-        return self.symbols.find(name) is not None
-
     def fill(
         self, template: Template, assemble: Callable[[str], bytes], size: int | None
     ) -> bytes | Piece:

@@ -109,6 +109,15 @@ class Section:
         cause = f"branch sizes have not settled after {MAX_PASSES} passes; write some with .w"
         raise blame((grown or piece).statement, UnwindError(cause))
 
+    def references(self, start: Mark, end: Mark) -> Iterator[tuple[int, int]]:
+        """The offset and the destination of each resolved reference between two marks."""
+        first, last = (bisect_left(self.pieces, m.position, key=_POSITION) for m in (start, end))
+        for piece in self.pieces[first:last]:
+            if isinstance(piece, Reference):
+                address = self.offset(self.mark_at(piece.position))
+                if (destination := piece.destination(self, address)) is not None:
+                    yield address, destination
+
     def encode(self, blame: Blame, relocate: Callable[[int, Symbol, int, str], int]) -> bytes:
         """The final bytes. `relocate` is as in `pieces`, with the address in front."""
         code, done = bytearray(), 0

@@ -53,7 +53,7 @@ def instruction(program: Program, mnemonic: str, text: str) -> bytes | Piece:
         return _it(mnemonic, text.lower(), slot)
     if match := _PC_RELATIVE.fullmatch(mnemonic):
         *registers, target = split(text) or [""]
-        is_indirect = match["verb"] == "blx" and operands.is_keyword("arm", target)
+        is_indirect = match["verb"] == "blx" and operands.is_register("arm", target)
         if not is_indirect and not any(part.startswith("[") for part in (*registers, target)):
             return _pc_relative(program, match, registers, target, slot)
     template = operands.template("arm", mnemonic, text)
@@ -130,7 +130,7 @@ def _pc_relative(
     program: Program, match: re.Match[str], registers: list[str], target: str, slot: Slot | None
 ) -> bytes | Piece:
     verb, condition, width = match.groups()
-    if operands.is_keyword("arm", target) and not program.knows(target):
+    if operands.is_register("arm", target):
         raise UnwindError(f"expected a label, found the register `{target}`")
     if not all(operands.is_keyword("arm", register) for register in registers):
         raise UnwindError("expected registers before the label")

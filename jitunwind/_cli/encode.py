@@ -71,6 +71,7 @@ def _as_json(function: Function, blocks: list[Block]) -> dict[str, object]:
             for block in blocks
         ],
         "relocations": [each._asdict() for each in function.relocations],
+        "outside": [{"offset": at, "target": target} for at, target in function.outside],
         "handler": handler
         and {
             "symbol": handler.symbol,
@@ -87,6 +88,8 @@ def _as_text(results: list[tuple[Function, list[Block]]]) -> Iterator[str]:
         yield f"{function.name}: {len(function.code)} bytes"
         yield from dump(function.code, blocks).splitlines()
         yield from _unlinked("code", function.relocations)
+        for at, target in function.outside:
+            yield f"outside the function: code at {at:#x} refers to {function.section}+{target:#x}"
         if function.handler:
             yield f"not linked: the handler is {function.handler.symbol}"
             yield from _unlinked("handler data", function.handler.relocations)

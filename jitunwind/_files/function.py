@@ -53,6 +53,7 @@ class Function:
     offset: int  # within the section
     code: bytes
     relocations: list[Relocation]
+    outside: list[tuple[int, int]]  # an instruction's offset, and its target's in the section
     handler: Handler | None
     notes: list[Note]
     place: str  # file:line

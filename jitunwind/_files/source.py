@@ -28,6 +28,7 @@ _IGNORED = re.compile(
 # Nothing in these sections bears on the code, and they have directives of their own.
 _METADATA_SECTIONS = (".debug", ".gfids", ".giats", ".gljmp", ".gehcont", ".impcall", ".hybmp")
 _SWITCHES = (".text", ".data", ".bss", ".section", ".pushsection", ".popsection", ".previous")
+_GLOBAL = (*_SWITCHES, ".seh_", ".def", ".type", ".endef", ".set", ".equ")  # act in any section
 _PRIVATE_PREFIXES = {"arm64": ".L", "arm": "$M"}
 _COFF_FUNCTION_TYPE = 2
 
@@ -79,7 +80,7 @@ class _Reader(Program):
 
     def execute(self, statement: Statement) -> None:
         section = self.section
-        if section.name.startswith(_METADATA_SECTIONS) and statement.name not in _SWITCHES:
+        if section.name.startswith(_METADATA_SECTIONS) and not statement.name.startswith(_GLOBAL):
             return
         start = len(section.data)
         super().execute(statement)
@@ -118,10 +119,10 @@ class _Reader(Program):
 
     def _switch(self, directive: str, operands: str) -> None:
         if directive in (".section", ".pushsection"):
-            name, flags, _, group = expect(operands, 1, 5)[:4]
+            name, flags, _, *group = expect(operands, 1, 7)
             if directive == ".pushsection":
                 self._pushed.append(self.section)
-            self._enter(self._named(symbol_name(name), group, is_code="x" in flags))
+            self._enter(self._named(symbol_name(name), "".join(group), is_code="x" in flags))
             return
         expect(operands, 0)
         if directive == ".popsection":
@@ -212,7 +213,8 @@ class _Reader(Program):
     ) -> Function:
         section = procedure.start.section
         code, relocations = linked[section]
-        start, end = map(section.offset, (procedure.start, procedure.end or procedure.start))
+        marks = procedure.start, procedure.end or procedure.start
+        start, end = map(section.offset, marks)
         first, last = (bisect_left(relocations, n, key=attrgetter("offset")) for n in (start, end))
         table = linked[procedure.handler_data] if procedure.handler_data else (b"", [])
         if table[0] and procedure.handler is None:
@@ -233,6 +235,9 @@ class _Reader(Program):
             code=code[start:end],
             relocations=[
                 each._replace(offset=each.offset - start) for each in relocations[first:last]
+            ],
+            outside=[
+                (at - start, to) for at, to in section.references(*marks) if not start <= to < end
             ],
             handler=None if procedure.handler is None else Handler(procedure.handler, *table),
             notes=[

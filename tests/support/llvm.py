@@ -42,5 +42,5 @@ def code(arch, source):
 
 
 def compile_c(arch, source, *options):
-    arguments = [f"--target={TRIPLES[arch]}", *options, "-S", "-x", "c", "-", "-o", "-"]
+    arguments = [f"--target={TRIPLES[arch]}", "-x", "c", *options, "-S", "-", "-o", "-"]
     return run("clang-22", *arguments, source=source.encode()).decode()
