@@ -33,6 +33,10 @@ def save_regs(registers: _abc.Iterable[str | int], *, wide: bool = False) -> byt
     if isinstance(registers, str) or not isinstance(registers, _abc.Iterable):
         raise _UnwindError(f"save_regs takes a list such as ['r4', 'lr'], not {registers!r}")
     names = {_name(register, "r").replace("pc", "lr") for register in registers}
+    if not names:
+        raise _UnwindError("save_regs needs at least one register")
+    if not wide and not names <= {*_table.span("r", 0, 7), "lr"}:
+        raise _UnwindError("only a wide push can save r8 to r12: pass wide=True")
     step = _Step("save", tuple(sorted(names, key=_table.CORE_REGISTERS.index)), size=4 * len(names))
     return _spell.spell(_ARM, ("save_regs_w" if wide else "save_regs",), step)
 
@@ -40,6 +44,8 @@ def save_regs(registers: _abc.Iterable[str | int], *, wide: bool = False) -> byt
 def save_fregs(first: str | int, last: str | int) -> bytes:
     """`vpush {first-last}`, within d0-d15 or within d16-d31."""
     names = _table.span("d", int(_name(first, "d")[1:]), int(_name(last, "d")[1:]))
+    if not names:
+        raise _UnwindError(f"save_fregs takes the lower register first, not {first!r}")
     return _spell.spell(_ARM, ("save_fregs",), _Step("save", names, size=8 * len(names)))
 
 

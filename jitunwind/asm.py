@@ -71,6 +71,10 @@ class Assembler:
         """The byte offset of a mark: an upper bound before `finish`, and exact after it."""
         return self._section.offset(self._own(mark))
 
+    def is_final(self, start: Mark, end: Mark, /) -> bool:
+        """Whether the code is finished, or nothing between two marks can shrink."""
+        return self._section.distance(self._own(start), self._own(end)) is not None
+
     def read(self, start: int, end: int, /) -> bytes:
         """The bytes between two present offsets. A branch that is read alone keeps its size."""
         if self._code is not None:

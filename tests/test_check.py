@@ -7,6 +7,10 @@ from tests.support.build import assemble, block_of, build, play
 
 CHAIN = "stp x29, x30, [sp, #-16]! => 81\nmov x29, sp => e1\n"
 UNCHAIN = "epilog\nldp x29, x30, [sp], #16 => 81\n"
+RETURN = "\nldp x29, x30, [sp], #16 => 81\nret"
+LATE_SAVE = "stp x29, x30, [sp, #-32]! => 83\nmov x29, sp => e1\nstr x19, [sp, #16] => d002\n"
+LOCALS = LATE_SAVE + "sub sp, sp, #64 => 04\nepilog\n"
+RESET = "\nmov sp, x29 => e1\nldp x29, x30, [sp], #32 => 83\nret"
 PUSH = "push {r4, lr} => d4\n"
 
 REFUSED = [
@@ -31,7 +35,7 @@ REFUSED = [
     ("arm64", "mov x19, #0 => e3", "overwrites x19 before it is saved"),
     ("arm64", "fmov s9, w0 => e3", "overwrites d9 before it is saved"),
     ("arm64", "blr x9 => e3", "overwrites x30 before it is saved"),
-    ("arm64", "hint #25 => fc", "paciasp"),
+    ("arm64", "hint #25 => fc", "stands for pacibsp"),
     ("arm64", CHAIN + "hint #27 => fc", "while it is not saved"),
     ("arm64", CHAIN + "mov x29, #0 => e3", "needs it to find sp"),
     ("arm64", CHAIN + "str x0, [sp, #8] => e3", "overwrites the slot that holds x30"),
@@ -69,7 +73,7 @@ REFUSED = [
     ("arm64", CHAIN + "epilog\nldr x19, [sp, #-8] => e3", "restores x19"),
     (
         "arm64",
-        CHAIN + "sub sp, sp, #64 => 04\nepilog\nadd sp, sp, #48 => 03\n" + UNCHAIN[7:] + "ret",
+        CHAIN + "sub sp, sp, #64 => 04\nepilog\nadd sp, sp, #48 => 03" + RETURN,
         "takes 0x50 bytes of stack, but the epilog returns 0x40",
     ),
     (
@@ -84,6 +88,29 @@ REFUSED = [
         "ldp x19, x20, [sp], #48 => 26",
         "0x4: .* restores x23/x24, but save_next",
     ),
+    # A save that follows the frame pointer is still read from sp.
+    ("arm64", LATE_SAVE + "sub sp, sp, #64 => e3", "matching code is 04"),
+    ("arm64", LATE_SAVE + "sub sp, sp, #64\nbrk #1", "depends on it"),
+    ("arm64", LATE_SAVE + "sub sp, sp, x8 => ?", "not known here"),
+    (
+        "arm64",
+        LOCALS + "add sp, sp, #64 => e3\nldr x19, [sp, #16] => d002" + RESET,
+        "depends on it",
+    ),
+    ("arm64", LOCALS + "ldr x19, [sp, #16] => d002" + RESET, "loads it from"),
+    (
+        "arm64",
+        CHAIN + "sub sp, sp, #64 => 04\nepilog\nadd sp, sp, #16 => e1" + RETURN,
+        "returns 0x20",
+    ),
+    ("arm64", CHAIN + "str x19, [x29, #16] => e3", "matching code is d0 02"),
+    ("arm64", CHAIN + "str w0, [sp, #12] => e3", "slot that holds x30"),
+    ("arm64", CHAIN + "str x0, [x29] => e3", "slot that holds x29"),
+    ("arm64", CHAIN + "epilog\nstr x0, [sp, #8] => e3" + RETURN, "slot that holds x30"),
+    ("arm64", "sub x9, sp, #64 => e3\nmov sp, x9 => 02", "matching code is 04"),
+    ("arm64", CHAIN + "sub sp, x29, #64 => 02", "matching code is 04"),
+    ("arm", PUSH + "sub.w r4, sp, #256 => fc\nblx r3 => fb\nmov sp, r4 => 01", "code is 40"),
+    ("arm", PUSH + "mov r12, sp => cc\nblx r3 => fb", "overwrites r12"),
     ("arm64", "epilog eq", "has no epilog condition"),
     ("arm", "push.w {r4, lr} => d4", "is 4 bytes long, but .* for 2; .* is a0 10"),
     ("arm", "push {r4, r5, lr} => d4", "matching code is d5"),
@@ -136,11 +163,11 @@ ACCEPTED = {
     ),
     "an allocation with no code": (
         "arm64",
-        CHAIN + "sub sp, sp, #64\nepilog\nadd sp, sp, #64 => 04\n" + UNCHAIN[7:] + "ret",
+        CHAIN + "sub sp, sp, #64\nepilog\nadd sp, sp, #64 => 04" + RETURN,
     ),
     "set_fp on an add": (
         "arm64",
-        CHAIN + "sub sp, sp, #64\nepilog\nadd sp, sp, #64 => e1\n" + UNCHAIN[7:] + "ret",
+        CHAIN + "sub sp, sp, #64\nepilog\nadd sp, sp, #64 => e1" + RETURN,
     ),
     "sp restored before the epilog": (
         "arm64",
@@ -152,6 +179,8 @@ ACCEPTED = {
         "stp x19, x20, [sp, #-16]! => 22\nepilog\nldr x20, [sp, #8] => d041\n"
         "ldr x19, [sp] => d000\nadd sp, sp, #16 => 01\nret",
     ),
+    "a load before sp is reset": ("arm64", LOCALS + "ldr x19, [sp, #80] => d00a" + RESET),
+    "an extended register": ("arm64", "sub sp, sp, w8, uxtw => 04"),
     "a bare return": ("arm64", "nop\nepilog\nret"),
     "a machine frame": ("arm64", "=> e9\nsub sp, sp, #16 => 01"),
     "the r11 chain": ("arm", "push.w {r4, r11, lr} => a810\nadd.w r11, sp, #4 => fc"),

@@ -26,6 +26,7 @@ LAYERS = [
     {"_arch"},
     {"_model", "_errors"},
 ]
+PUBLIC_MODULES = ["jitunwind", "jitunwind.arm", "jitunwind.arm64", "jitunwind.asm"]
 ONLY_IMPORTER = {"capstone": "_check", "keystone": "_asm"}
 
 
@@ -78,8 +79,7 @@ def public_names(module_name):
 
 def test_public_names_are_pinned():
     """Whatever is listed there can never be withdrawn or change its arguments."""
-    modules = ["jitunwind", "jitunwind.arm", "jitunwind.arm64", "jitunwind.asm"]
-    found = [name for module in modules for name in public_names(module)]
+    found = [name for module in PUBLIC_MODULES for name in public_names(module)]
     assert found == (ROOT / "tests" / "public_names.txt").read_text().splitlines()
 
 

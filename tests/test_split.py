@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jitunwind as ju
+from jitunwind.asm import Assembler
 from tests.support.build import assemble, build, play
 from tests.support.generate import generate, replay
 
@@ -54,6 +55,28 @@ def test_too_many_distinct_epilogs_split(layout, arch, count):
     assert len(records) == 2
     firsts = [epilog.codes[0].step.size for record in records for epilog in record.epilogs]
     assert firsts == [unit * n for n in range(1, count + 1)]
+
+
+@pytest.mark.parametrize(("nops", "count"), [(414, 1), (415, 2), (417, 2), (418, 2)])
+def test_one_code_byte_over_the_limit_splits(nops, count):
+    listing = (
+        "sub sp, sp, #16 => 01\nepilog\n" + "nop => e3\n" * 600 + "add sp, sp, #16; ret => ?\n"
+    )
+    listing += "epilog\nadd sp, sp, #16 => 01\n" + "nop => e3\n" * nops + "ret"
+    assert len(build("arm64", listing)[0].allocate()) == count
+
+
+def test_allocate_waits_for_final_offsets():
+    assembler = Assembler("arm")
+    info = ju.UnwindInfo("arm", assembler)
+    assembler.emit("b 1f; nop; 1:")
+    info.add_epilog()
+    assembler.emit("bx lr")
+    info.close()
+    with pytest.raises(ju.UnwindError, match="finish first"):
+        info.allocate()
+    assert len(assembler.finish()) == 6
+    assert ranges(info) == [(0, 6)]
 
 
 def test_an_epilog_that_no_index_reaches_is_refused():
@@ -195,6 +218,7 @@ def test_a_tail_branch_that_was_narrowed_is_refused():
         (lambda _: ju.UnwindInfo("x86", ju.CodeBuffer()), "unknown architecture"),
         (lambda _: ju.UnwindInfo("arm", ju.CodeBuffer(), layout="llvm"), "unknown layout"),
         (lambda _: ju.UnwindInfo("arm", b""), "not an Emitter"),
+        (lambda _: ju.UnwindInfo("arm", ju.CodeBuffer), "not an Emitter"),
         (lambda _: ju.UnwindInfo("arm", ju.CodeBuffer()).close(), "empty"),
         (lambda _: ju.UnwindInfo("arm", ju.CodeBuffer()).reserve(), "call close"),
         (lambda _: ju.CodeBuffer().write("nop"), "takes bytes"),

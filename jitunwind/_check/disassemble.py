@@ -29,6 +29,7 @@ _ALIASES = {
 _ALIAS = re.compile(r"\b(?:sb|sl|fp|ip|lr)\b")
 _NUMBER = re.compile(r"#(-?0x[0-9a-f]+)")
 _HAS_TARGET = re.compile(r"(b[a-z]{0,2}(?:\.\w+)?|[ct]bn?z) (.*?)#?(0x[0-9a-f]+)")
+_PC_RELATIVE = re.compile(r"((?:adrp?|ldr|ldrsw|prfm) \w+, )#?(-?0x[0-9a-f]+)")
 
 
 class _Engines(threading.local):
@@ -79,6 +80,9 @@ def disassemble(arch: Architecture, raw: bytes) -> Instruction:
     if (branch := _HAS_TARGET.fullmatch(text)) and not mnemonic.startswith(("bic", "bf", "brk")):
         target = int(branch[3], 16) - _ADDRESS
         text = f"{branch[1]} {branch[2]}.{target:+#x}"
+    elif arch is ARM64 and (literal := _PC_RELATIVE.fullmatch(text)):
+        target = signed(int(literal[2], 16), 64) - _ADDRESS
+        text = f"{literal[1]}.{target:+#x}"
     text = _NUMBER.sub(_readable_number, text)
     return lift_arm64.lift(text, target) if arch is ARM64 else lift_arm.lift(text, len(raw), target)
 

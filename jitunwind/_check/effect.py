@@ -1,10 +1,10 @@
 """Lifts one prolog or epilog instruction to a `Step`, and compares it with a code's."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jitunwind._arch import ARM, ARM64, Architecture
-from jitunwind._check.frame import FrameState
+from jitunwind._check.frame import FrameState, Line
 from jitunwind._check.instruction import Access, Instruction, Move, signed
 from jitunwind._errors import UnwindError
 from jitunwind._format.codes import code_for
@@ -24,12 +24,15 @@ class Context:
     in_epilog: bool = False
     constants: Mapping[str, int] = field(default_factory=dict)
     probed: bool = False  # a call came between the constants and here
+    near_sp: Mapping[str, int] = field(default_factory=dict)  # how far above sp a register points
 
     def lift(self, instruction: Instruction) -> Step | None:
         """The instruction's step, or None if it moves sp by an amount that is not known."""
         access, move = instruction.access, instruction.move
         if instruction.signs == (-1 if self.in_epilog else 1):
             return Step("sign")
+        if access and access.base in self.near_sp and not (access.write_back or access.scalable):
+            access = access._replace(base="sp", offset=access.offset + self.near_sp[access.base])
         if access and access.base == "sp":
             return self._lift_access(access)
         if move and move.target == "sp" == move.source:
@@ -39,6 +42,8 @@ class Context:
         if move and move.source and not move.addend and not move.scalable:
             if self.in_epilog and move.target == "sp" and move.source in self.frame.pointers:
                 return Step("frame", (move.source,), -move.constant)
+            if move.target == "sp" and move.source in self.near_sp:
+                return Step("save", size=-self.near_sp[move.source] - move.constant)
             if not self.in_epilog and move.source == "sp":
                 return Step("frame", (move.target,), move.constant)
         return None if "sp" in instruction.writes else NOP
@@ -60,7 +65,30 @@ class Context:
         value = (known[move.source] & move.keep) + known[move.addend] * move.scale + move.constant
         return signed(value, 8 * self.arch.word)
 
-    def constants_after(self, instruction: Instruction) -> Mapping[str, int]:
+    def after(self, line: Line) -> "Context":
+        instruction = line.instruction
+        return replace(
+            self,
+            frame=self.frame if self.in_epilog else self.frame.after(self.arch, line),
+            constants=self._constants_after(instruction),
+            probed=self.probed or instruction.flow == "call",
+            near_sp=self._near_sp_after(line),
+        )
+
+    def _near_sp_after(self, line: Line) -> Mapping[str, int]:
+        instruction, did = line.instruction, line.did
+        if self.in_epilog or did is None or did.scalable or instruction.flow in ("branch", "jump"):
+            return {}
+        size = max(did.size, line.code.step.size)
+        near_sp = {
+            name: offset + size
+            for name, offset in self.near_sp.items()
+            if name not in instruction.writes
+            and (instruction.flow != "call" or name in self.arch.preserved)
+        }
+        return near_sp | ({did.registers[0]: did.offset} if did.kind == "frame" else {})
+
+    def _constants_after(self, instruction: Instruction) -> Mapping[str, int]:
         if instruction.flow == "call":
             return stack_probe(self.arch, self.constants)
         if instruction.flow != "next":
@@ -106,13 +134,15 @@ class Context:
         return self.needed(did).items() <= slots(said).items() <= slots(did).items()
 
     def _needs_no_code(self, did: Step | None) -> bool:
+        # An epilog's own codes decide whether sp is free there, so it is checked again at its end.
+        sp_is_free = bool(self.frame.pointers) if self.in_epilog else self.frame.sp_is_free
         if did is None:
-            return bool(self.frame.pointers)
+            return sp_is_free
         if did.kind == "frame":
             # Thumb's r11 chain is a nop by specification. ARM64 always describes its x29.
             skips_x29 = code_for(self.arch, did, 4) is not None and not self.frame.pointers
             return not self.in_epilog and not skips_x29
-        moves_sp = did.size != 0 and not self.frame.pointers
+        moves_sp = did.size != 0 and not sp_is_free
         return did.kind != "sign" and not self.needed(did) and not moves_sp
 
     def _size_is_unknown(self, did: Step | None, instruction: Instruction, said: Step) -> bool:
@@ -120,7 +150,7 @@ class Context:
         if instruction.flow == "call":
             return True  # such as MSVC's cookie helpers, which return with sp moved
         if did is None:
-            return instruction.move is not None
+            return instruction.text.startswith(("add", "sub", "mov"))
         # A helper other than __chkstk would have left r4 as it was.
         through_r4 = instruction.move is not None and instruction.move.addend == "r4"
         return self.probed and through_r4 and did.size == 4 * said.size
@@ -152,7 +182,12 @@ class Context:
 
     def why_indescribable(self, did: Step | None) -> str:
         if did is None:
-            return "moves sp by an amount that is not known here; give its code with add_code"
+            return (
+                "moves sp by an amount that is not known here: give add_code the size, "
+                "or set a frame pointer, with its code, in the prolog"
+            )
+        if did.size < 0 and not self.in_epilog:
+            return f"{self.describe(did)}, as only an epilog may: call add_epilog before it"
         pair = did.registers
         if self.arch is ARM64 and len(pair) == 2 and self.needed(did):
             moves = "loads" if self.in_epilog else "stores"

@@ -17,6 +17,8 @@ from jitunwind._model import Code, Step, slots, width
 # are equal only if they are equal at every vector length.
 _VL_EIGHTH = 1 << 40
 
+MOVES_SP = "moves sp while the unwinder depends on it, but has no code that says so"
+
 
 class Line(NamedTuple):
     """An instruction with its code. `did` is None where sp moves by an unknown amount."""
@@ -38,6 +40,8 @@ class FrameState:
     signed: bool = False
     lost: tuple[str, ...] = ()  # frame pointers that were set without being saved
     depths: tuple[int | None, ...] = ()  # those that sp has had since a frame pointer was set
+    # Unwinding starts from a frame pointer. A later save would be read from sp before that.
+    sp_is_free: bool = False
 
     def after(self, arch: Architecture, line: Line, *, in_epilog: bool = False) -> "FrameState":
         said = line.code.step
@@ -52,78 +56,108 @@ class FrameState:
             return self._with_pointer(arch, said)
 
         moved = line.did if said.kind == "nop" else said
-        if moved is None and not self.pointers:
-            raise line.error("moves sp without a frame pointer, so it needs a code")
+        if said.kind == "nop" and (moved is None or moved.size) and not self.sp_is_free:
+            raise line.error(MOVES_SP)
         if moved is None or self.depth is None:
             return replace(self, depth=None, depths=(*self.depths, None))
-        if said.kind == "nop" and moved.size and not self.pointers:
-            raise line.error("moves sp without a frame pointer, so it needs a code")
-        unit = _VL_EIGHTH if moved.scalable else 1
+        unit = _unit(moved.scalable)
         depth = self.depth + moved.size * unit
+        self._check_store(line, -depth if in_epilog else -self.depth)
         saved = dict(self.saved)
-        for name, offset in slots(moved).items() if moved.kind == "save" else ():
-            start = offset * unit - depth
-            place = range(start, start + width(name) * unit)
-            if not in_epilog:
-                self._check_free(line, place)
-            if name in said.registers and arch.homes[name] not in self.lost:
-                saved.setdefault(arch.homes[name], place)
-        return replace(self, depth=depth, saved=saved, depths=(*self.depths, depth))
+        for name, offset in slots(said).items():
+            if arch.homes[name] not in self.lost:
+                start = offset * unit - depth
+                saved.setdefault(arch.homes[name], range(start, start + width(name) * unit))
+        sp_is_free = self.sp_is_free and not said.registers
+        return replace(
+            self, depth=depth, saved=saved, depths=(*self.depths, depth), sp_is_free=sp_is_free
+        )
 
     def _with_pointer(self, arch: Architecture, step: Step) -> "FrameState":
         (name,) = step.registers
         position = step.offset - (self.depth or 0)
         unsaved = (name,) if name in arch.preserved and name not in self.saved else ()
-        pointers = {**self.pointers, name: position}
         return replace(
-            self, pointers=pointers, lost=self.lost + unsaved, depths=(self.depth, -position)
+            self,
+            pointers={**self.pointers, name: position},
+            lost=self.lost + unsaved,
+            depths=(self.depth, -position),
+            sp_is_free=True,
         )
 
     def _check_writes(self, arch: Architecture, line: Line, in_epilog: bool) -> None:
-        said = line.code.step
-        described = {arch.homes[name] for name in said.registers}
-        if said.kind == "sign":
-            described = {arch.link}
-        for name in sorted(line.instruction.writes):
+        said, instruction = line.code.step, line.instruction
+        described = {arch.link} if said.kind == "sign" else {arch.homes[r] for r in said.registers}
+        scratch = self.pointers.keys() - arch.preserved if instruction.flow == "call" else ()
+        for name in sorted(instruction.writes.union(scratch)):
             if name in self.pointers:
                 raise line.error(f"overwrites {name} while the unwinder needs it to find sp")
             if name in arch.preserved and name not in self.saved and name not in described:
                 when = "after it was restored" if in_epilog else "before it is saved"
                 raise line.error(f"overwrites {name} {when}")
 
-    def _check_free(self, line: Line, place: range) -> None:
+    def _check_store(self, line: Line, sp: int) -> None:
+        access = line.instruction.access
+        bases = {**self.pointers, "sp": sp}
+        if access is None or access.load or access.base not in bases:
+            return
+        unit = _unit(access.scalable)
+        start = bases[access.base] + access.offset * unit
+        stop = start + len(access.registers) * access.width * unit
         for name, taken in self.saved.items():
-            if place.start < taken.stop and taken.start < place.stop:
+            if start < taken.stop and taken.start < stop:
                 raise line.error(f"overwrites the slot that holds {name}")
+
+
+def _unit(scalable: bool) -> int:
+    return _VL_EIGHTH if scalable else 1
+
+
+def _released(line: Line) -> int:
+    step = line.did or line.code.step
+    return step.size * _unit(step.scalable)
 
 
 def check_balance(arch: Architecture, prolog: FrameState, lines: tuple[Line, ...]) -> None:
     """Raise unless the epilog gives the caller back all that the prolog took."""
-    epilog = FrameState()
-    for line in reversed(lines):
+    epilog, resets_sp = FrameState(), False
+    for index, line in reversed(list(enumerate(lines))):
         epilog = epilog.after(arch, line, in_epilog=True)
-    if cause := _sp_mismatch(prolog, epilog) or _register_mismatch(arch, prolog, epilog):
+        if line.did and line.did.kind == "frame":
+            # Until sp is set from the frame pointer, it is where the prolog left it.
+            released = sum(map(_released, lines[:index]))
+            depth = None if prolog.depth is None else prolog.depth - released
+            epilog, resets_sp = replace(epilog, depth=depth), True
+        elif line.code.step.kind == "frame":
+            epilog = replace(epilog, depth=(epilog.depth or 0) + _released(line))
+    cause = _pointer_mismatch(prolog, epilog)
+    cause = cause or (None if resets_sp else _depth_mismatch(prolog, epilog.depth))
+    if cause := cause or _register_mismatch(arch, prolog, epilog):
         raise UnwindError(cause, offset=lines[-1].offset)
 
 
-def _sp_mismatch(prolog: FrameState, epilog: FrameState) -> str | None:
+def _pointer_mismatch(prolog: FrameState, epilog: FrameState) -> str | None:
     for name, position in epilog.pointers.items():
         if prolog.pointers[name] != position:
             return (
                 f"the prolog points {name} at {_place(prolog.pointers[name])}, "
                 f"but the epilog takes it to be at {_place(position)}"
             )
-    if epilog.pointers or epilog.depth == prolog.depth:
+    return None
+
+
+def _depth_mismatch(prolog: FrameState, returned: int | None) -> str | None:
+    if returned == prolog.depth:
         return None
-    if prolog.pointers:
+    if prolog.sp_is_free:
         # The body may allocate more, or take sp back to somewhere that it has been.
-        only_body_allocates = len(prolog.depths) == 2 or prolog.depth is None
-        deeper = (epilog.depth or 0) > (prolog.depths[0] or 0)
-        if epilog.depth in prolog.depths or (only_body_allocates and deeper):
+        only_body_allocates = prolog.depth in (None, prolog.depths[0])
+        deeper = (returned or 0) > (prolog.depths[0] or 0)
+        if returned in prolog.depths or (only_body_allocates and deeper):
             return None
     return (
         f"the prolog takes {_amount(prolog.depth)} bytes of stack, "
-        f"but the epilog returns {_amount(epilog.depth)}"
+        f"but the epilog returns {_amount(returned)}"
     )
 
 

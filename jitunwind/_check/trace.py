@@ -12,7 +12,7 @@ from itertools import takewhile
 from jitunwind._arch import ARM, Architecture
 from jitunwind._check.disassemble import disassemble, each_instruction, instruction_bytes
 from jitunwind._check.effect import NOP, Context
-from jitunwind._check.frame import FrameState, Line, check_balance
+from jitunwind._check.frame import MOVES_SP, FrameState, Line, check_balance
 from jitunwind._check.instruction import Instruction
 from jitunwind._errors import UnwindError
 from jitunwind._format.codes import code_for, decode_code, resolve
@@ -102,8 +102,7 @@ def check_first_of_body(prolog: Trace, following: bytes) -> None:
     arch = prolog.context.arch
     instruction = disassemble(arch, instruction_bytes(arch, following))
     if "sp" in instruction.writes and instruction.flow == "next":
-        cause = f"`{instruction.text}` moves sp without a frame pointer, but has no code"
-        raise UnwindError(cause, offset=prolog.length)
+        raise UnwindError(f"`{instruction.text}` {MOVES_SP}", offset=prolog.length)
 
 
 def _end_code(arch: Architecture, opsize: int) -> bytes:
@@ -165,14 +164,10 @@ def _hold(trace: Trace, code: Code, written: bytes) -> Trace:
         raise UnwindError(_mismatch(context, instruction, code, did))
 
     line = Line(trace.length - code.opsize, instruction, code, did)
-    context = replace(
-        context,
-        frame=context.frame if context.in_epilog else context.frame.after(context.arch, line),
-        constants=context.constants_after(instruction),
-        probed=context.probed or instruction.flow == "call",
-    )
     returned = context.in_epilog and instruction.flow in _LEAVES
-    return replace(trace, context=context, lines=(*trace.lines, line), returned=returned)
+    return replace(
+        trace, context=context.after(line), lines=(*trace.lines, line), returned=returned
+    )
 
 
 def _hold_end(trace: Trace, code: Code, instruction: Instruction | None) -> Trace:
@@ -207,6 +202,10 @@ def _only_leaves(context: Context, instruction: Instruction) -> bool:
 def _check_flow(context: Context, instruction: Instruction) -> None:
     if instruction.flow == "invalid":
         raise UnwindError(f"`{instruction.text}` is not an instruction of {context.arch.name}")
+    if instruction.text.startswith(("paci", "auti")) and not instruction.signs:
+        raise UnwindError(
+            f"no code describes `{instruction.text}`: pac_sign_lr stands for pacibsp and autibsp"
+        )
     if instruction.governs:
         raise UnwindError(f"`{instruction.text}` cannot be part of a prolog or an epilog")
     if instruction.flow == "leave" and not context.in_epilog:

@@ -11,7 +11,7 @@ Mark = TypeVar("Mark")
 class Emitter(Protocol[Mark]):
     """A stream of machine code whose places are opaque marks.
 
-    Offsets are estimates until `UnwindInfo.allocate`. After `UnwindInfo.reserve`, the distance
+    Offsets may be estimates until `UnwindInfo.allocate`. After `UnwindInfo.reserve`, the distance
     between two marks may shrink but never grow.
     """
 
@@ -20,6 +20,9 @@ class Emitter(Protocol[Mark]):
 
     def offset(self, mark: Mark, /) -> int:
         """The byte offset of a mark, as far as it is known now."""
+
+    def is_final(self, start: Mark, end: Mark, /) -> bool:
+        """Whether every distance between two marks is now exact."""
 
     def read(self, start: int, end: int, /) -> bytes:
         """The bytes between two present offsets. Branch targets need not be final."""
@@ -62,6 +65,9 @@ class CodeBuffer:
         if isinstance(mark, int) and 0 <= mark <= len(self._bytes):
             return mark
         raise UnwindError(f"{mark!r} is not a location in this buffer of {len(self._bytes)} bytes")
+
+    def is_final(self, start: int, end: int, /) -> bool:
+        return True
 
     def read(self, start: int, end: int, /) -> bytes:
         return bytes(self._bytes[start:end])

@@ -7,11 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitunwind._arch import ARM
+from jitunwind._emit.emitter import Emitter
 from jitunwind._emit.recorder import EpilogSite, Recorder
 from jitunwind._errors import UnwindError
 from jitunwind._format.block import Block
 from jitunwind._format.plan import Form, Shape, plan, stamp_packed, stamp_xdata
 from jitunwind._format.thumb import instruction_size
+
+
+def require_final(emitter: Emitter[Any], start: Any, end: Any) -> None:
+    if not emitter.is_final(start, end):
+        raise UnwindError(
+            "allocate needs final offsets, but branches may still shrink: finish first"
+        )
 
 
 class UnwindFragmentInfo:
@@ -70,8 +78,9 @@ class UnwindFragmentInfo:
 
     def allocate(self) -> Block:
         """The block, from the final offsets (C++: `Allocate`, `Finalize`)."""
-        form = self._form or self._freeze(self._plan())
         recorder = self._recorder
+        require_final(recorder.emitter, self._origin, self._end)
+        form = self._form or self._freeze(self._plan())
         arch, offset = recorder.arch, recorder.emitter.offset
         origin, start, end = offset(self._origin), offset(self._start), offset(self._end)
         starts = [offset(epilog.mark) - start for epilog in self._epilogs]

@@ -7,10 +7,11 @@ from typing import Any
 
 from jitunwind._arch import ARM, architecture
 from jitunwind._emit.emitter import Emitter
-from jitunwind._emit.fragment import UnwindFragmentInfo
+from jitunwind._emit.fragment import UnwindFragmentInfo, require_final
 from jitunwind._emit.recorder import EpilogSite, Recorder
 from jitunwind._errors import UnwindError
 from jitunwind._format.block import Block
+from jitunwind._format.plan import MAX_CODE_BYTES
 from jitunwind._format.split import Splitter
 from jitunwind._format.thumb import pending_conditions
 
@@ -26,8 +27,8 @@ class UnwindInfo:
     ) -> None:
         if layout not in ("compact", "coreclr"):
             raise UnwindError(f"unknown layout {layout!r}: use 'compact' or 'coreclr'")
-        if not hasattr(emitter, "location"):
-            raise UnwindError(f"{type(emitter).__name__} is not an Emitter: use a CodeBuffer")
+        if isinstance(emitter, type) or not hasattr(emitter, "is_final"):
+            raise UnwindError(f"this {type(emitter).__name__} is not an Emitter: try CodeBuffer()")
         self._recorder = Recorder(architecture(arch), emitter, check)
         self._compact = layout == "compact"
         self._start = self._recorder.start
@@ -129,6 +130,8 @@ class UnwindInfo:
 
     def allocate(self) -> list[Block]:
         """The final blocks, of exactly the reserved sizes (C++: `Allocate`)."""
+        self._require_closed("allocate")
+        require_final(self._recorder.emitter, self._start, self._end)
         self._freeze("allocate")
         return [fragment.allocate() for fragment in self._fragments]
 
@@ -162,7 +165,8 @@ class UnwindInfo:
         offset, arch = recorder.emitter.offset, recorder.arch
         limit = min(max_size or arch.max_length, arch.max_length)
         code_bytes = self._epilogs[-1].last + self._phantoms if self._epilogs else 0
-        if offset(self._end) - offset(self._start) <= limit and code_bytes < arch.scope_index.limit:
+        surely_fit = min(arch.scope_index.limit, MAX_CODE_BYTES)
+        if offset(self._end) - offset(self._start) <= limit and code_bytes < surely_fit:
             return [self._fragment(self._start, self._end, self._epilogs)]
         marks = [self._start, *self._splitter().cuts(limit), self._end]
         counts = [self._epilogs_before(mark) for mark in marks]

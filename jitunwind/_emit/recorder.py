@@ -129,8 +129,8 @@ class Recorder:
         try:
             end = start + trace.length
             if not trace.context.in_epilog:
-                if self.check and end < here and not trace.context.frame.pointers:
-                    traces.check_first_of_body(trace, self.emitter.read(end, min(end + 4, here)))
+                if self.check and end < here and not trace.context.frame.sp_is_free:
+                    traces.check_first_of_body(trace, self._written(start, _TWO_INSTRUCTIONS))
             elif not trace.ended:
                 trace = self._with_implied_end(trace, end, here)
             if start + trace.length > here:

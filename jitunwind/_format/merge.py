@@ -4,6 +4,7 @@ Every sequence is bytes in unwinding order, with its end code.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from jitunwind._arch import Architecture
@@ -47,6 +48,7 @@ def compact_merges(arch: Architecture, prolog: bytes, epilogs: Sequence[bytes]) 
         yield Pool(codes, {epilog: codes.index(short[epilog]) for epilog in epilogs})
 
 
+@lru_cache(maxsize=4096)
 def _shortest_epilog(arch: Architecture, epilog: bytes) -> bytes:
     *codes, end = shorten(arch, resolve(arch, scan(arch, epilog)))
     if codes and codes[-1].step.kind == "nop" and not end.opsize:

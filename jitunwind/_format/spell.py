@@ -15,8 +15,8 @@ def spell(arch: Architecture, names: tuple[str, ...], step: Step) -> bytes:
     for row in rows:
         if raw := row.encode(step):
             return decode_code(arch, raw).raw
-    wanted = Code(b"", names[0], 0, step)
-    raise UnwindError(f"there is no code {wanted}: {_limits(arch, names, step)}")
+    wanted = names[0] if step.scalable else Code(b"", names[0], 0, step)
+    raise UnwindError(f"there is no such code as {wanted}: {_limits(arch, names, step)}")
 
 
 def _limits(arch: Architecture, names: tuple[str, ...], step: Step) -> str:

@@ -37,18 +37,27 @@ class Splitter(Generic[Place]):
     def _field_limit(self, start: int, limit: int, phantoms: int) -> int:
         """Lower the limit to the first epilog that would overflow a field of the fragment."""
         first, last = (bisect_left(self.spans, (offset,), 1) for offset in (start, limit))
-        distinct: dict[tuple[bytes, int], None] = {}
+        if last - first > MAX_EPILOGS:
+            last = first + MAX_EPILOGS
+            limit = self.spans[last][0]
+        distinct: dict[tuple[bytes, int], int] = {}
+
+        def overflows(count: int) -> bool:
+            try:
+                plan(self.shape._replace(phantoms=phantoms, epilogs=(*distinct,)[: count + 1]))
+            except UnwindError:
+                return True
+            return False
+
         for index in range(first, last):
-            epilog = self.shape.epilogs[index - 1]
-            if index - first == MAX_EPILOGS:
-                return self.spans[index][0]
-            if epilog not in distinct:
-                distinct[epilog] = None
-                try:
-                    plan(self.shape._replace(phantoms=phantoms, epilogs=tuple(distinct)))
-                except UnwindError:
-                    return self.spans[index][0]
-        return limit
+            if (epilog := self.shape.epilogs[index - 1]) not in distinct:
+                distinct[epilog] = self.spans[index][0]
+                # Trying at each power of two keeps the work in proportion to the fragment.
+                if len(distinct).bit_count() == 1 and overflows(len(distinct)):
+                    break
+        if not distinct or not overflows(len(distinct)):
+            return limit
+        return [*distinct.values()][bisect_left(range(len(distinct)), True, key=overflows)]
 
     def _last_cut(self, start: int, limit: int) -> int | None:
         index = bisect_right(self.places, limit, key=self.offset_of) - 1
