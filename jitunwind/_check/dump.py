@@ -1,52 +1,96 @@
 """Shows each code of a block beside its instruction."""
 
-from collections.abc import Iterable, Iterator
-from itertools import takewhile
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from jitunwind._arch import architecture
+from jitunwind._arch import Architecture, architecture
 from jitunwind._check.disassemble import disassemble, instruction_bytes
+from jitunwind._check.program import Section
 from jitunwind._format.block import Block
+from jitunwind._format.record import Record
 from jitunwind._model import Code
+
+# Most blocks fit these, and so line up with each other. One that does not widens its own.
+_LEAST_WIDTHS = (6, 32, 8)
+
+
+class Row(NamedTuple):
+    address: int | None  # None if the code stands for no instruction of this block
+    instruction: str  # empty if there is none, or if it lies outside the machine code
+    code: Code
+
+
+class Listing(NamedTuple):
+    """The rows of each sequence of a record."""
+
+    phantom: list[Row]
+    prolog: list[Row]
+    epilogs: list[list[Row]]
 
 
 def dump(code: bytes, blocks: Iterable[Block]) -> str:
     """A readable listing of a function's blocks. `code` starts where their offsets count from."""
-    code = bytes(code)
-    return "\n".join(line for block in blocks for line in _block_lines(code, block))
+    section, lines = Section(0, bytes(code)), []
+    for block in blocks:
+        record = block.decode()
+        lines += [heading(block), *record_lines(record, listing(section, block, record))]
+    return "\n".join(lines)
 
 
-def _block_lines(code: bytes, block: Block) -> Iterator[str]:
-    record = block.decode()
+def listing(section: Section, block: Block, record: Record) -> Listing:
+    arch = architecture(block.arch)
+    return Listing(
+        [Row(None, "", code) for code in record.phantom],
+        list(_beside(arch, section, block.start, record.prolog)),
+        [list(_beside(arch, section, block.start + e.start, e.codes)) for e in record.epilogs],
+    )
+
+
+def _beside(
+    arch: Architecture, section: Section, address: int, codes: Iterable[Code]
+) -> Iterator[Row]:
+    is_own = True
+    for code in codes:
+        is_own = is_own and code.step.kind != "end_c"
+        if is_own and code.opsize:
+            offset = address - section.address
+            raw = instruction_bytes(arch, section.data, offset) if offset >= 0 else b""
+            yield Row(address, disassemble(arch, raw).text if raw else "", code)
+            address += code.opsize
+        else:
+            yield Row(None, "", code)
+
+
+def heading(block: Block) -> str:
     if block.xdata is None:
         form = f"packed {block.packed:#010x}"
     else:
         shown = block.xdata[:32].hex(" ", -4) + (" ..." if len(block.xdata) > 32 else "")
         form = f"xdata, {len(block.xdata)} bytes: {shown}"
-    yield f"block {block.start:#x}..{block.end:#x}  {form}"
-    if record.phantom:
-        yield "  phantom prolog"
-        yield from (_line("", unwind_code, "") for unwind_code in record.phantom)
-    if record.prolog:
-        yield "  prolog"
-        yield from _beside(code, block.arch, block.start, record.prolog)
-    for epilog in record.epilogs:
-        yield "  epilog" + (f" if {epilog.condition}" if epilog.condition else "")
-        own = list(takewhile(lambda unwind_code: unwind_code.name != "end_c", epilog.codes))
-        yield from _beside(code, block.arch, block.start + epilog.start, own)
-        yield from (_line("", unwind_code, "") for unwind_code in epilog.codes[len(own) :])
+    return f"block {block.start:#x}..{block.end:#x}  {form}"
+
+
+def record_lines(record: Record, rows: Listing, handler_name: str | None = None) -> Iterator[str]:
+    titles = ["phantom prolog", "prolog"]
+    titles += [f"epilog if {e.condition}" if e.condition else "epilog" for e in record.epilogs]
+    tables = [list(map(_cells, part)) for part in (rows.phantom, rows.prolog, *rows.epilogs)]
+    widths = [
+        max([least, *(len(cells[column]) for table in tables for cells in table)])
+        for column, least in enumerate(_LEAST_WIDTHS)
+    ]
+    for title, table in zip(titles, tables, strict=True):
+        if table:
+            yield f"  {title}"
+            yield from (_line(cells, widths) for cells in table)
     if record.handler is not None:
         data = f", data {record.handler_data.hex()}" if record.handler_data else ""
-        yield f"  handler {record.handler:#x}{data}"
+        yield f"  handler {handler_name or hex(record.handler)}{data}"
 
 
-def _beside(code: bytes, arch_name: str, offset: int, codes: Iterable[Code]) -> Iterator[str]:
-    arch = architecture(arch_name)
-    for unwind_code in codes:
-        raw = instruction_bytes(arch, code, offset) if unwind_code.opsize and offset >= 0 else b""
-        text = disassemble(arch, raw).text if raw else ""
-        yield _line(f"{offset:#06x}" if unwind_code.opsize else "", unwind_code, text)
-        offset += unwind_code.opsize
+def _cells(row: Row) -> tuple[str, ...]:
+    place = "" if row.address is None else f"{row.address:#06x}"
+    return place, row.instruction, row.code.raw.hex(" "), str(row.code)
 
 
-def _line(place: str, code: Code, text: str) -> str:
-    return f"    {place:6}  {text:32}  {code.raw.hex(' '):8}  {code}"
+def _line(cells: Sequence[str], widths: Sequence[int]) -> str:
+    return "    " + "  ".join([*map(str.ljust, cells, widths), cells[-1]])

@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Sequence
 from typing import NoReturn
 
-from jitunwind._cli import console, encode
+from jitunwind._cli import console, dump, encode
 from jitunwind._errors import UnwindError
 
-_COMMANDS = {"encode": encode}
+_COMMANDS = {"encode": encode, "dump": dump}
 _WRONG_INPUT, _CANNOT_RUN, _INTERRUPTED = 1, 2, 130
 
 

@@ -2,9 +2,13 @@
 
 import os
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TextIO
+
+from tqdm import tqdm
+
+_CHUNK = 1 << 24
 
 
 class CannotRunError(Exception):
@@ -15,7 +19,12 @@ def read(path: str, limit: int) -> bytes:
     """A file, or standard input for `-`. Reading stops one byte past the limit."""
     try:
         with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
-            return file.read(limit + 1)
+            # One read would reserve memory for the whole limit, however small the file is.
+            chunks, left = [], limit + 1
+            while chunk := file.read(min(left, _CHUNK)):
+                chunks.append(chunk)
+                left -= len(chunk)
+            return b"".join(chunks)
     except OSError as error:
         raise CannotRunError(f"cannot read {path}: {error.strerror}") from None
 
@@ -39,6 +48,16 @@ def show(lines: Iterable[str]) -> None:
 def complain(message: str) -> None:
     with suppress(OSError):
         _write(sys.stderr, [message])
+
+
+@contextmanager
+def progress(total: int) -> Iterator[Callable[[], object]]:
+    """A function to call after each entry. It draws a bar only if standard error is a terminal."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield lambda: None
+        return
+    with tqdm(total=total, unit=" entries", file=sys.stderr, leave=False) as bar:
+        yield bar.update
 
 
 def _write(stream: TextIO | None, lines: Iterable[str]) -> None:

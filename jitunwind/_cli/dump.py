@@ -1,0 +1,96 @@
+"""Print the unwind info of a PE image or a COFF object, each code beside its instruction."""
+
+import argparse
+import json
+from collections.abc import Iterator
+
+from jitunwind._check.dump import Listing, Row, heading, listing, record_lines
+from jitunwind._check.program import Program, Section
+from jitunwind._cli import console, selection
+from jitunwind._files.pdata import Entry
+from jitunwind._format.block import Block
+from jitunwind._format.record import Record
+
+add_arguments = selection.add_arguments
+
+
+def run(options: argparse.Namespace) -> int:
+    binary, entries = selection.load(options)
+    # Nothing is printed until the bar is gone, since both may go to one terminal.
+    lines: list[str] = []
+    with console.progress(len(entries)) as advance:
+        for entry in entries:
+            if options.json:
+                lines.append(json.dumps(as_json(binary.program, entry)))
+            else:
+                lines += ["", *as_text(binary.program, entry)]
+            advance()
+    bad = sum(entry.problem is not None for entry in entries)
+    if options.json:
+        about = {
+            "format": binary.format,
+            "machine": binary.machine,
+            "arch": binary.program.arch.name,
+            "image_base": binary.image_base,
+        }
+        # Entries are kept as text, which takes a fraction of the memory of their dictionaries.
+        console.show([f'{json.dumps(about)[:-1]}, "entries": [{", ".join(lines)}]}}'])
+    else:
+        console.show([selection.summary(binary, entries) + (f", {bad} bad" if bad else ""), *lines])
+    return 1 if bad else 0
+
+
+def _listing(program: Program, block: Block, record: Record) -> Listing:
+    return listing(program.section_at(block.start) or Section(0, b""), block, record)
+
+
+def as_text(program: Program, entry: Entry) -> Iterator[str]:
+    block, record = entry.block, entry.record
+    yield selection.title(entry)
+    if block:
+        yield heading(block)
+    if entry.problem:
+        yield f"  bad record: {entry.problem}"
+    if block and record:
+        yield from record_lines(record, _listing(program, block, record), entry.handler_name)
+
+
+def as_json(program: Program, entry: Entry) -> dict[str, object]:
+    block, record = entry.block, entry.record
+    xdata = block.xdata if block else None
+    result = selection.identity(entry) | {
+        "problem": entry.problem,
+        "packed": block and block.packed,
+        "xdata": xdata and xdata.hex(),
+        "xdata_address": entry.word if xdata else None,
+    }
+    if not (block and record):
+        return result | {"phantom": None, "prolog": None, "epilogs": None, "handler": None}
+    rows = _listing(program, block, record)
+    handler = {"address": record.handler, "name": entry.handler_name}
+    return result | {
+        "phantom": _codes(rows.phantom, block),
+        "prolog": _codes(rows.prolog, block),
+        "epilogs": [
+            {
+                "start": epilog.start,
+                "end": epilog.end,
+                "condition": epilog.condition,
+                "codes": _codes(codes, block),
+            }
+            for epilog, codes in zip(record.epilogs, rows.epilogs, strict=True)
+        ],
+        "handler": None if record.handler is None else handler,
+    }
+
+
+def _codes(rows: list[Row], block: Block) -> list[dict[str, object]]:
+    return [
+        {
+            "offset": None if address is None else address - block.start,
+            "instruction": instruction or None,
+            "code": code.raw.hex(),
+            "meaning": str(code),
+        }
+        for address, instruction, code in rows
+    ]

@@ -1,0 +1,103 @@
+"""What `dump` and `verify` share: reading a binary, choosing its entries, and naming them."""
+
+import argparse
+import re
+from collections.abc import Callable, Sequence
+from fnmatch import translate
+
+from jitunwind._cli import console
+from jitunwind._errors import UnwindError
+from jitunwind._files.binary import MAX_FILE_SIZE, read_binary
+from jitunwind._files.pdata import Binary, Entry
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file", metavar="FILE", help="a PE image or a COFF object; - is standard input"
+    )
+    parser.add_argument(
+        "--name",
+        action="append",
+        default=[],
+        help="only the entries that start at this export or symbol; * stands for any text",
+    )
+    parser.add_argument(
+        "--address",
+        action="append",
+        default=[],
+        type=_address,
+        help="only the entry that covers this RVA or virtual address, such as 0x1a40",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _address(text: str) -> int:
+    try:
+        address = int(text, 0)
+    except ValueError:
+        address = -1
+    if not 0 <= address < 1 << 64:
+        raise argparse.ArgumentTypeError(f"expected an address such as 0x1a40, not {text!r}")
+    return address
+
+
+def load(options: argparse.Namespace) -> tuple[Binary, Sequence[Entry]]:
+    """The file, and the entries that any of the filters ask for."""
+    path = "<stdin>" if options.file == "-" else options.file
+    try:
+        binary = read_binary(console.read(options.file, MAX_FILE_SIZE))
+    except UnwindError as error:
+        raise console.CannotRunError(f"{path}: {error}") from None
+    for warning in binary.warnings:
+        console.complain(f"jitunwind: {path}: warning: {warning}")
+
+    filters = {f"is named {name}": _is_named(name) for name in options.name}
+    filters |= {f"covers {at:#x}": _covers(at, binary.image_base) for at in options.address}
+    for wanted, accepts in filters.items():
+        # Otherwise a misspelt name would pass as a file with nothing wrong in it.
+        if not any(map(accepts, binary.entries)):
+            raise console.CannotRunError(f"{path}: no entry {wanted}")
+    if not filters:
+        return binary, binary.entries
+    return binary, [e for e in binary.entries if any(accepts(e) for accepts in filters.values())]
+
+
+def _is_named(pattern: str) -> Callable[[Entry], bool]:
+    # Mangled C++ names are full of `?`, so only `*` is special.
+    matches = re.compile(translate(re.sub(r"[?[]", r"[\g<0>]", pattern))).match
+    return lambda entry: any(map(matches, entry.names))
+
+
+def _covers(address: int, image_base: int) -> Callable[[Entry], bool]:
+    def accepts(entry: Entry) -> bool:
+        return any(
+            at == entry.start or (entry.block and entry.block.start <= at < entry.block.end)
+            for at in (address, address - image_base)
+        )
+
+    return accepts
+
+
+def title(entry: Entry) -> str:
+    """Such as `fib at 0x1040`, or `fib at .text+0x40` in an object."""
+    if entry.start is None:
+        return "an entry without a start"
+    where = f"{entry.place.section}+{entry.place.offset:#x}" if entry.place else hex(entry.start)
+    return f"{entry.names[0] if entry.names else 'entry'} at {where}"
+
+
+def identity(entry: Entry) -> dict[str, object]:
+    return {
+        "start": entry.start,
+        "end": entry.block and entry.block.end,
+        "name": entry.names[0] if entry.names else None,
+        "place": entry.place and entry.place._asdict(),
+    }
+
+
+def summary(binary: Binary, chosen: Sequence[Entry]) -> str:
+    total = len(binary.entries)
+    share = "" if len(chosen) == total else f"{len(chosen)} of "
+    return (
+        f"{binary.machine} {binary.format}, {share}{total} {'entry' if total == 1 else 'entries'}"
+    )

@@ -1,0 +1,41 @@
+"""Tells a PE image from a COFF object, and says what any other file is."""
+
+from jitunwind._errors import UnwindError
+from jitunwind._files import machines
+from jitunwind._files.coff import EXTENDED_HEADER, read_object
+from jitunwind._files.contents import Contents
+from jitunwind._files.pdata import Binary
+from jitunwind._files.pe import read_image
+
+MAX_FILE_SIZE = 1 << 31
+
+_OTHER_FORMATS = {
+    (b"\x7fELF",): "an ELF file",
+    (b"\xce\xfa\xed\xfe", b"\xcf\xfa\xed\xfe"): "a Mach-O file",
+    (b"!<arch>\n", b"!<thin>\n"): "an archive of objects",
+    (b"PK\3\4",): "a zip archive",
+    (b"BC\xc0\xde", b"\xde\xc0\x17\x0b"): "LLVM bitcode",
+    (b"Microsoft C/C++ MSF", b"BSJB"): "a PDB file",
+}
+
+
+def read_binary(data: bytes) -> Binary:
+    """Raises if the file as a whole cannot be read. A bad entry is listed with its problem."""
+    if not data:
+        raise UnwindError("the file is empty")
+    if len(data) > MAX_FILE_SIZE:
+        raise UnwindError(f"the file is larger than {MAX_FILE_SIZE >> 30} GiB")
+    if data.startswith(b"MZ"):
+        return read_image(Contents(data))
+    if data.startswith(EXTENDED_HEADER) or machines.is_machine(int.from_bytes(data[:2], "little")):
+        return read_object(Contents(data))
+    raise UnwindError(f"it is {_kind_of(data)}, not a PE image or a COFF object")
+
+
+def _kind_of(data: bytes) -> str:
+    for signatures, kind in _OTHER_FORMATS.items():
+        if data.startswith(signatures):
+            return kind
+    if all(byte >= 0x20 or byte in b"\t\n\r" for byte in data[:512]):
+        return "text"
+    return f"an unknown kind of file that starts with {data[:4].hex(' ')}"
