@@ -51,7 +51,7 @@ def load(options: argparse.Namespace) -> tuple[Binary, Sequence[Entry]]:
     for warning in binary.warnings:
         console.complain(f"jitunwind: {path}: warning: {warning}")
 
-    filters = {f"is named {name}": _is_named(name) for name in options.name}
+    filters = {f"is named {name}": _is_named(name, binary) for name in options.name}
     filters |= {f"covers {at:#x}": _covers(at, binary.image_base) for at in options.address}
     for wanted, accepts in filters.items():
         # Otherwise a misspelt name would pass as a file with nothing wrong in it.
@@ -62,10 +62,11 @@ def load(options: argparse.Namespace) -> tuple[Binary, Sequence[Entry]]:
     return binary, [e for e in binary.entries if any(accepts(e) for accepts in filters.values())]
 
 
-def _is_named(pattern: str) -> Callable[[Entry], bool]:
+def _is_named(pattern: str, binary: Binary) -> Callable[[Entry], bool]:
     # Mangled C++ names are full of `?`, so only `*` is special.
     matches = re.compile(translate(re.sub(r"[?[]", r"[\g<0>]", pattern))).match
-    return lambda entry: any(map(matches, entry.names))
+    starts = {address for address, names in binary.names.items() if any(map(matches, names))}
+    return lambda entry: entry.start in starts
 
 
 def _covers(address: int, image_base: int) -> Callable[[Entry], bool]:
@@ -83,14 +84,14 @@ def title(entry: Entry) -> str:
     if entry.start is None:
         return "an entry without a start"
     where = f"{entry.place.section}+{entry.place.offset:#x}" if entry.place else hex(entry.start)
-    return f"{entry.names[0] if entry.names else 'entry'} at {where}"
+    return f"{entry.name or 'entry'} at {where}"
 
 
 def identity(entry: Entry) -> dict[str, object]:
     return {
         "start": entry.start,
         "end": entry.block and entry.block.end,
-        "name": entry.names[0] if entry.names else None,
+        "name": entry.name,
         "place": entry.place and entry.place._asdict(),
     }
 

@@ -25,17 +25,18 @@ def read_binary(data: bytes) -> Binary:
         raise UnwindError("the file is empty")
     if len(data) > MAX_FILE_SIZE:
         raise UnwindError(f"the file is larger than {MAX_FILE_SIZE >> 30} GiB")
+    # This comes first, because two letters of a text may happen to spell a machine.
+    if kind := _other_format(data):
+        raise UnwindError(f"it is {kind}, not a PE image or a COFF object")
     if data.startswith(b"MZ"):
         return read_image(Contents(data))
     if data.startswith(EXTENDED_HEADER) or machines.is_machine(int.from_bytes(data[:2], "little")):
         return read_object(Contents(data))
-    raise UnwindError(f"it is {_kind_of(data)}, not a PE image or a COFF object")
+    raise UnwindError(f"it starts with {data[:4].hex(' ')}, unlike a PE image or a COFF object")
 
 
-def _kind_of(data: bytes) -> str:
+def _other_format(data: bytes) -> str | None:
     for signatures, kind in _OTHER_FORMATS.items():
         if data.startswith(signatures):
             return kind
-    if all(byte >= 0x20 or byte in b"\t\n\r" for byte in data[:512]):
-        return "text"
-    return f"an unknown kind of file that starts with {data[:4].hex(' ')}"
+    return "text" if all(byte >= 0x20 or byte in b"\t\n\r" for byte in data[:512]) else None

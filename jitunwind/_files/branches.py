@@ -6,11 +6,13 @@ from jitunwind._arch import ARM, ARM64, Architecture
 from jitunwind._arch.base import Field
 from jitunwind._check.instruction import signed
 
-Addend = Callable[[int], int]  # from the instruction's four bytes, as a little-endian word
+# From the instruction's four bytes, as a little-endian word. None if linkers need not agree on it.
+Addend = Callable[[int], int | None]
 
 
-def _arm64_branch(field: Field) -> Addend:
-    return lambda word: 4 * signed(field.get(word), field.bits)
+def _branch(offset_bits: int) -> Addend:
+    """A branch goes to its symbol. LLVM writes no addend, and lld drops or garbles one."""
+    return lambda word: None if word & offset_bits else 0
 
 
 def _adr(word: int) -> int:
@@ -22,32 +24,18 @@ def _adrp(word: int) -> int:
     return _adr(word) & ~0xFFF
 
 
-_SIGN, _J1, _J2, _LOW = Field(10, 1), Field(29, 1), Field(27, 1), Field(16, 11)
-
-
-def _thumb_conditional(word: int) -> int:
-    top = _SIGN.get(word) << 2 | _J2.get(word) << 1 | _J1.get(word)
-    return 2 * signed(top << 17 | Field(0, 6).get(word) << 11 | _LOW.get(word), 20)
-
-
-def _thumb_branch(word: int) -> int:
-    sign = _SIGN.get(word)
-    top = sign << 2 | (_J1.get(word) == sign) << 1 | (_J2.get(word) == sign)
-    return 2 * signed(top << 21 | Field(0, 10).get(word) << 11 | _LOW.get(word), 24)
-
-
 # By the number of the IMAGE_REL_ARM64_* or IMAGE_REL_ARM_* type.
 ADDENDS: Mapping[Architecture, Mapping[int, Addend]] = {
     ARM64: {
-        0x03: _arm64_branch(Field(0, 26)),  # BRANCH26
+        0x03: _branch(0x03FFFFFF),  # BRANCH26
         0x04: _adrp,  # PAGEBASE_REL21
         0x05: _adr,  # REL21
-        0x0F: _arm64_branch(Field(5, 19)),  # BRANCH19
-        0x10: _arm64_branch(Field(5, 14)),  # BRANCH14
+        0x0F: _branch(0x00FFFFE0),  # BRANCH19
+        0x10: _branch(0x0007FFE0),  # BRANCH14
     },
     ARM: {
-        0x12: _thumb_conditional,  # BRANCH20T
-        0x14: _thumb_branch,  # BRANCH24T
-        0x15: _thumb_branch,  # BLX23T
+        0x12: _branch(0x2FFF043F),  # BRANCH20T
+        0x14: _branch(0x07FF07FF),  # BRANCH24T
+        0x15: _branch(0x07FF07FF),  # BLX23T
     },
 }

@@ -61,18 +61,19 @@ def read_object(contents: Contents) -> Binary:
     file = _Object(contents)
     arch = file.machine.arch
     sections = [Section(each.address, each.data) for each in file.sections.values() if each.data]
-    program = Program(arch, sections, (), relocated=dict(file.branch_targets()))
+    program = Program(arch, sections, (), relocated=dict(file.code_targets()))
     addresses = {number: section.address for number, section in file.sections.items()}
     names = by_address(file.symbols.names(addresses), arch.thumb_bit)
     # It is the linker that sorts the table, so an object's entries are never out of order.
     entries = sorted(file.entries(), key=lambda entry: (entry.start is None, entry.start))
     EntryReader(contents, program, names, dict(file.handlers())).read(entries)
-    return Binary("object", file.machine.name, program, entries, names)
+    return Binary("object", file.machine.name, program, entries, names, warnings=file.warnings)
 
 
 class _Object:
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
+        self.warnings: list[str] = []
         big = contents.data.startswith(EXTENDED_HEADER)
         field, count, symbols_at, symbol_count, table_at = (
             _big_header(contents) if big else _classic_header(contents)
@@ -131,13 +132,22 @@ class _Object:
             return None
         return self.sections[symbol.section].address + symbol.offset + addend
 
-    def branch_targets(self) -> Iterator[tuple[int, int | None]]:
+    def code_targets(self) -> Iterator[tuple[int, int | None]]:
         arch = self.machine.arch
         for section in self.sections.values():
             for offset, (index, kind) in section.relocations.items():
-                if addend_of := ADDENDS[arch].get(kind):
-                    target = self._address(self.symbols.get(index), addend_of(section.word(offset)))
-                    yield section.address + offset, target and target & ~arch.thumb_bit
+                if kind not in ADDENDS[arch]:
+                    continue
+                addend = ADDENDS[arch][kind](section.word(offset))
+                if addend is None:
+                    self.warnings.append(
+                        self._contents.charged(
+                            f"the branch at {section.name}+{offset:#x} has an addend, "
+                            "so where it leads depends on the linker"
+                        )
+                    )
+                target = None if addend is None else self._address(self.symbols.get(index), addend)
+                yield section.address + offset, target and target & ~arch.thumb_bit
 
     def handlers(self) -> Iterator[tuple[int, Handler]]:
         """Every RVA that a linker would fill in. An `.xdata` may lie in a section of any name."""
@@ -145,7 +155,7 @@ class _Object:
             for offset, (index, kind) in section.relocations.items():
                 if kind == _ADDR32NB and (symbol := self.symbols.get(index)):
                     addend = signed(section.word(offset), 32)
-                    name = f"{symbol.name}{addend:+#x}" if addend else symbol.name
+                    name = self._contents.charged(symbol.name + (f"{addend:+#x}" if addend else ""))
                     address = self._address(symbol, addend)
                     yield section.address + offset, Handler(name, address and address % (1 << 32))
 
@@ -162,14 +172,14 @@ class _Object:
             section, offset = self._follow(table, at, "code")
             offset &= ~self.machine.arch.thumb_bit
             entry.start = section.address + offset
-            entry.place = Place(section.name, section.number, offset)
+            entry.place = Place(self._contents.charged(section.name), section.number, offset)
             if at + 4 in table.relocations or not PACKED_FLAG.get(entry.word):
                 section, offset = self._follow(table, at + 4, "xdata")
                 if offset % 4:
                     raise UnwindError(f"the xdata at {section.name}+{offset:#x} is not aligned")
                 entry.word = section.address + offset
         except UnwindError as error:
-            entry.problem = error.cause
+            entry.problem = self._contents.charged(error.cause)
         return entry
 
     def _follow(self, table: _Section, at: int, what: str) -> tuple[_Section, int]:

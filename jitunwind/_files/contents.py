@@ -5,7 +5,7 @@ from typing import Any
 
 from jitunwind._errors import UnwindError
 
-MAX_NAME = 4096
+_MAX_NAME = 4096
 
 # An honest file is read about once. The constant leaves room for the costliest single record.
 _WORK_PER_BYTE, _WORK_FOR_ANY_FILE = 8, 1 << 21
@@ -30,6 +30,11 @@ class Contents:
                 f"a file of {len(self.data)} bytes can hold"
             )
 
+    def charged(self, text: str) -> str:
+        """Text that quotes a name, which any number of records may do."""
+        self.spend(len(text))
+        return text
+
     def require(self, offset: int, size: int, what: str) -> None:
         if size and offset + size > len(self.data):
             raise UnwindError(
@@ -47,7 +52,6 @@ class Contents:
 
     def name(self, table: bytes, offset: int = 0) -> str:
         """The text from an offset up to a NUL, or up to the end of its table."""
-        end = table.find(b"\0", offset, offset + MAX_NAME)
-        raw = table[offset : offset + MAX_NAME if end < 0 else end]
-        self.spend(len(raw))
-        return raw.decode("utf-8", "backslashreplace")
+        end = table.find(b"\0", offset, offset + _MAX_NAME)
+        raw = table[offset : offset + _MAX_NAME if end < 0 else end]
+        return self.charged(raw.decode("utf-8", "backslashreplace"))

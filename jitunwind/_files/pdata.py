@@ -46,6 +46,10 @@ class Entry:
     index: int | None = None  # in the program's blocks
     handler_name: str | None = None
 
+    @property
+    def name(self) -> str | None:
+        return self.names[0] if self.names else None
+
 
 class Handler(NamedTuple):
     """What a linker would put into the handler's word of an `.xdata`."""
@@ -95,6 +99,7 @@ class EntryReader:
             entry.names = self._names.get(entry.start, ())
             if entry.problem is None:
                 self._fill(entry, entry.start)
+            self._contents.spend(len(entry.name or "") + len(entry.handler_name or ""))
             if entry.block:
                 placed.append((entry, entry.block))
 
@@ -114,15 +119,14 @@ class EntryReader:
                 )
 
     def _fill(self, entry: Entry, start: int) -> None:
-        work = 0
         try:
             entry.block = self._block(entry, start)
-            work = self._most_codes(entry.block)  # a failure may come only after all of them
             entry.record = entry.block.decode()
-            work = _codes_in(entry.record)
         except UnwindError as error:
             entry.problem = error.cause
-        self._contents.spend(work + len((entry.block and entry.block.xdata) or b""))
+        if entry.block:
+            codes = _codes_in(entry.record) if entry.record else self._most_codes(entry.block)
+            self._contents.spend(codes + len(entry.block.xdata or b""))
         if entry.record and entry.record.handler and entry.handler_name is None:
             entry.handler_name = next(iter(self._names.get(entry.record.handler, ())), None)
 
@@ -162,7 +166,7 @@ class EntryReader:
         return end
 
     def _most_codes(self, block: Block) -> int:
-        """A bound on the codes that decoding reads: it starts once at each index of the pool."""
+        """How many codes a failed decoding may have read. It starts once at each index."""
         if block.xdata is None:
             return 0
         parts = locate_parts(self._arch, block.xdata)
