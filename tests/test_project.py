@@ -21,6 +21,7 @@ LAYERS = [
     {"asm", "arm64", "arm"},
     {"_asm"},
     {"_emit"},
+    {"_walk"},
     {"_check"},
     {"_format"},
     {"_arch"},

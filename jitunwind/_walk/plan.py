@@ -1,0 +1,97 @@
+"""Turns a rule into the few memory reads that recover a caller."""
+
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from itertools import groupby
+from struct import calcsize
+from typing import Literal, NamedTuple
+
+from jitunwind._arch import Architecture
+from jitunwind._format.rules import Address, Rule
+
+# Where ARM64's CONTEXT keeps each register. A d register is the low half of a 16-byte one.
+CONTEXT_FLAGS = "ContextFlags"
+UNWOUND_TO_CALL = 0x2000_0000
+_CONTEXT = {
+    CONTEXT_FLAGS: 0,
+    "cpsr": 4,
+    **{f"x{n}": 8 + 8 * n for n in range(31)},
+    "sp": 0x100,
+    "pc": 0x108,
+    **{f"d{n}": 0x110 + 16 * n for n in range(32)},
+}
+_MACHINE_FRAME = {"sp": 0, "pc": 8}
+
+# How a frame was entered: by a call, or as the custom code of that name says.
+Entrance = Literal["call", "clear_unwound_to_call", "machine_frame", "context"]
+
+
+class Load(NamedTuple):
+    """One read of adjacent slots."""
+
+    address: Address
+    layout: str  # for `struct`
+    size: int
+    names: tuple[str, ...]
+    offsets: tuple[int, ...]
+
+
+class Plan(NamedTuple):
+    entrance: Entrance
+    caller_sp: Address
+    loads: tuple[Load, ...]
+    signed: bool
+
+
+@lru_cache(maxsize=4096)
+def plan_for(arch: Architecture, rule: Rule) -> Plan | str:
+    """The plan of a rule with at most one special code, or the reason why it has none."""
+    # A callee may use the slot of a volatile register for anything, as with homed arguments.
+    preserved = {name: at for name, at in rule.saved.items() if name in arch.preserved}
+    if not rule.special:
+        return Plan("call", rule.caller_sp, _loads(arch, preserved), rule.signed)
+    code, sp = rule.special[0]
+    if code.name == "clear_unwound_to_call":
+        return Plan("clear_unwound_to_call", sp, _loads(arch, preserved), rule.signed)
+    if code.name == "machine_frame":
+        # An interrupt's stub saves volatile registers too. Predicates are no integers.
+        saved = {name: at for name, at in rule.saved.items() if name[0] != "p"}
+        saved |= _fields(sp, _MACHINE_FRAME)
+        return Plan("machine_frame", Address(saved["sp"], 0), _loads(arch, saved), rule.signed)
+    if code.name == "context":
+        saved = _fields(sp, _CONTEXT)
+        return Plan("context", Address(saved["sp"], 0), _loads(arch, saved), signed=False)
+    return f"the walker does not know the frame that {code.name} ({code.raw.hex(' ')}) stands for"
+
+
+def _fields(start: Address, layout: Mapping[str, int]) -> dict[str, Address]:
+    return {name: Address(start.base, start.offset + offset) for name, offset in layout.items()}
+
+
+def _loads(arch: Architecture, saved: Mapping[str, Address]) -> tuple[Load, ...]:
+    loads = []
+    for base, names in groupby(saved, lambda name: saved[name].base):
+        for run in _adjacent(arch, sorted((saved[name].offset, name) for name in names)):
+            first = min(run.values())
+            layout = "<" + "".join("Q" if size_of(arch, name) == 8 else "I" for name in run)
+            offsets = tuple(offset - first for offset in run.values())
+            loads.append(Load(Address(base, first), layout, calcsize(layout), tuple(run), offsets))
+    return tuple(loads)
+
+
+def _adjacent(arch: Architecture, slots: list[tuple[int, str]]) -> Iterator[dict[str, int]]:
+    run: dict[str, int] = {}
+    end = 0
+    for offset, name in slots:
+        if run and offset != end:
+            yield run
+            run = {}
+        run[name], end = offset, offset + size_of(arch, name)
+    yield run
+
+
+def size_of(arch: Architecture, name: str) -> int:
+    """The bytes of a register's value."""
+    if name in ("cpsr", CONTEXT_FLAGS):
+        return 4
+    return 8 if name[0] == "d" else arch.word

@@ -1,0 +1,94 @@
+"""What a block says about one pc. Nothing here depends on a stack, so all of it is cached."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import dropwhile
+from typing import Literal, NamedTuple
+
+from jitunwind._arch import Architecture
+from jitunwind._errors import UnwindError
+from jitunwind._format.block import Block
+from jitunwind._format.record import Record
+from jitunwind._format.rules import Position, Rule, Rules
+from jitunwind._model import Code
+from jitunwind._walk.plan import Plan, plan_for
+
+Part = Literal["prolog", "body", "epilog", "leaf", "outside"]
+
+
+class Site(NamedTuple):
+    part: Part
+    plan: Plan | str  # or the reason why the frame cannot be unwound
+    handler: int | None = None  # an RVA
+    handler_data: bytes = b""
+    # In a conditional epilog: its condition, and the site that applies unless that holds.
+    unless: "tuple[str, Site] | None" = None
+
+
+# The caches take a block's two forms apart from its offsets, so that equal frames share an item.
+@lru_cache(maxsize=1024)
+def decoded(arch: Architecture, packed: int | None, xdata: bytes | None) -> Record:
+    return Block(arch.name, 0, 0, packed=packed, xdata=xdata).decode()
+
+
+@lru_cache(maxsize=1024)
+def _rules(
+    arch: Architecture, packed: int | None, xdata: bytes | None, vector_length: int
+) -> Rules:
+    return Rules(arch, decoded(arch, packed, xdata), vector_length)
+
+
+@lru_cache(maxsize=16384)
+def site_at(
+    arch: Architecture,
+    packed: int | None,
+    xdata: bytes | None,
+    offset: int,
+    interrupted: bool,
+    vector_length: int | None,
+) -> Site:
+    """The site of an interruption at this offset, or of a call that returns to it."""
+    if vector_length is None:
+        # SVE offsets are linear in the length, so what two lengths agree on holds for all.
+        site, other = (site_at(arch, packed, xdata, offset, interrupted, n) for n in (16, 32))
+        if site != other:
+            return site._replace(plan="the frame has SVE slots: pass vector_length")
+        return site
+    rules = _rules(arch, packed, xdata, vector_length)
+    position = rules.at(offset) if interrupted else _call_before(rules, offset)
+    site = _site(rules, position.part, position.rule)
+    # A call in a conditional epilog has run, so there the condition held.
+    if position.condition and interrupted:
+        body = _site(rules, "body", rules.body)
+        return site._replace(unless=(position.condition, body))
+    return site
+
+
+def _call_before(rules: Rules, offset: int) -> Position:
+    """A callee is unwound to the sp that it was entered with, so its call counts as not yet run.
+
+    That matters where the call has a code of its own, as MSVC gives its cookie helpers.
+    """
+    try:
+        return rules.at(offset - rules.arch.unit)
+    except UnwindError:
+        return rules.at(offset - 4)  # that was the second half of a wide Thumb call
+
+
+def _site(rules: Rules, part: Part, rule: Rule) -> Site:
+    record = rules.record
+    plan = plan_for(rules.arch, rule)
+    if rule.special and isinstance(plan, Plan) and _goes_past_custom_code(record):
+        plan = f"the walker cannot undo codes that lie beyond {plan.entrance}"
+    if part == "body":
+        return Site(part, plan, record.handler, record.handler_data)
+    return Site(part, plan)
+
+
+def _goes_past_custom_code(record: Record) -> bool:
+    def goes_past(codes: Iterable[Code]) -> bool:
+        rest = list(dropwhile(lambda code: code.step.kind != "custom", codes))[1:]
+        return any(code.step.kind not in ("nop", "end", "end_c") for code in rest)
+
+    prolog = (*record.phantom, *record.prolog)[::-1]
+    return any(map(goes_past, {prolog, *(epilog.codes for epilog in record.epilogs)}))

@@ -1,0 +1,273 @@
+"""The `.pdata` and `.xdata` of one code arena.
+
+base                                base + size
+| code: RVAs from 0 up to size      | .xdata, growing upwards ...     | 4 GiB from base
+"""
+
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from jitunwind._arch import architecture
+from jitunwind._errors import UnwindError
+from jitunwind._format.block import Block
+from jitunwind._format.xdata import locate_parts
+from jitunwind._walk.pool import XdataPool
+from jitunwind._walk.sites import decoded
+from jitunwind._walk.storage import GrowingBytes, Integers, SortedRows
+
+# A row for each block. WORD is the second word of its `.pdata` entry, FUNCTION the RVA that it was
+# added at, and OWNER an index into the list of owners. A packed block's XDATA_SIZE is zero.
+_COLUMNS = _START, _WORD, _END, _XDATA_SIZE, _FUNCTION, _OFFSET, _OWNER = range(7)
+_REACH = 1 << 32
+_CACHED_ENTRIES = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One block of a table, with the `address`, `owner` and `offset` that it was added with."""
+
+    address: int
+    block: Block
+    owner: Any
+    offset: int
+
+
+class FunctionTable:
+    """The unwind info of the code from `base` up to `base + size`, as Windows takes it.
+
+    RVAs count from `base`, and `xdata` belongs directly behind the code, at `base + size`.
+    """
+
+    def __init__(self, arch: str, base: int, size: int) -> None:
+        self._arch = architecture(arch)
+        self._base, self._size = integer(base, "base"), integer(size, "size")
+        self._reach = min(_REACH, (1 << 8 * self._arch.word) - self._base)
+        if self._base < 0 or self._size <= 0 or (self._base | self._size) % 4:
+            raise UnwindError(
+                f"an arena needs a base and a positive size that are multiples of 4, "
+                f"not {base:#x} and {size:#x}"
+            )
+        if self._size > self._reach:
+            raise UnwindError(
+                f"an arena of {size:#x} bytes at {base:#x} goes beyond the reach of "
+                f"32-bit RVAs or of {arch} addresses"
+            )
+        self._rows = SortedRows(np.empty((0, len(_COLUMNS)), np.int64))
+        self._pool = XdataPool()
+        self._owners: list[object] = []
+        self._vacant_owners: list[int] = []
+        self._pdata: GrowingBytes | None = None  # made on demand, and kept while rows only append
+        self._entries: dict[int, Entry] = {}  # the latest that were asked for, by start
+
+    @property
+    def arch(self) -> str:
+        return self._arch.name
+
+    @property
+    def base(self) -> int:
+        return self._base
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    @property
+    def pdata(self) -> NDArray[np.uint32]:
+        """A read-only row of two words for each block, in address order."""
+        if self._pdata is None:
+            self._pdata = GrowingBytes(self._as_pdata(self._rows.columns(slice(2))))
+        return np.frombuffer(self._pdata.view(), "<u4").reshape(-1, 2)
+
+    @property
+    def xdata(self) -> NDArray[np.uint8]:
+        """The read-only bytes that `pdata` expects at `base + size`."""
+        return np.frombuffer(self._pool.data.view(), np.uint8)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, row: int) -> Entry:
+        """The entry of a row of `pdata`. -1 is not the last row: `lookup_rows` means none by it."""
+        if not 0 <= integer(row, "a row") < len(self):
+            raise IndexError(f"a table of {len(self)} rows has no row {row}")
+        return self._entry(self._rows[int(row)])
+
+    def __repr__(self) -> str:
+        return f"<FunctionTable {self.arch} {self._span(0, self._size)}, {len(self)} blocks>"
+
+    def add(
+        self, address: int, blocks: Iterable[Block], *, owner: object = None, offset: int = 0
+    ) -> None:
+        """Adds all blocks of a function, funclet or cold part whose code is at `address`.
+
+        `offset` is where that code counts as starting within its `owner`.
+        """
+        start, offset = integer(address, "address") - self._base, integer(offset, "offset")
+        try:
+            if not 0 <= offset < _REACH:
+                raise UnwindError(f"its offset must fit 32 bits, which {offset} does not")
+            blocks = self._checked(blocks)
+            self._check_place(start, start + blocks[-1].end)
+            padded = [_padded(block.xdata or b"") for block in blocks]
+            if self._size + self._pool.size_with(padded) > self._reach:
+                raise UnwindError("its .xdata would lie beyond the reach of a 32-bit RVA")
+        except UnwindError as error:
+            raise UnwindError(str(error), place=f"function at {address:#x}") from None
+
+        shared = start, offset, self._keep(owner)
+        rows = np.empty((len(blocks), len(_COLUMNS)), np.int64)
+        for index, (block, xdata) in enumerate(zip(blocks, padded, strict=True)):
+            word = block.packed or self._size + self._pool.acquire(xdata)
+            rows[index] = start + block.start, word, start + block.end, len(xdata), *shared
+        if self._pdata is not None and self._overlapping(start, self._size) is None:
+            self._pdata.append(self._as_pdata(rows))
+        else:
+            self._pdata = None
+        self._rows.insert(rows)
+
+    def remove(self, address: int) -> None:
+        """Removes the blocks that were added at `address`."""
+        function = integer(address, "address") - self._base
+        row = self._overlapping(function, function + 1)
+        if row is None or row[_FUNCTION] != function:
+            inside = f": it is inside the one at {self._base + row[_FUNCTION]:#x}" if row else ""
+            raise UnwindError(f"no function was added at {address:#x}{inside}")
+        self._owners[row[_OWNER]] = None
+        self._vacant_owners.append(row[_OWNER])
+        while row and row[_FUNCTION] == function:
+            self._rows.delete(row[_START])
+            self._entries.pop(row[_START], None)
+            if row[_XDATA_SIZE]:
+                self._pool.release(row[_WORD] - self._size, row[_XDATA_SIZE])
+            row = self._overlapping(row[_END], row[_END] + 1)
+        self._pdata = None
+        # Compacting visits every row and byte, so it waits until it frees as much as it costs.
+        if self._pool.unused > len(self._pool.data) - self._pool.unused + len(self):
+            self._compact()
+
+    def lookup(self, pc: int) -> Entry | None:
+        """The entry whose block holds this address, if there is one."""
+        rva = integer(pc, "pc") - self._base
+        row = self._overlapping(rva, rva + 1)
+        return self._entry(row) if row else None
+
+    def lookup_rows(self, pcs: ArrayLike) -> Integers:
+        """For each address of an array, the row of `pdata` whose block holds it, or -1."""
+        try:
+            given = np.asarray(pcs)
+        except ValueError as error:
+            raise UnwindError(f"the pcs do not make an array: {error}") from None
+        if given.size and given.dtype.kind not in "iu":
+            raise UnwindError(f"the pcs must be an array of integers, not of {given.dtype}")
+        flat = given.ravel()
+        distances = flat.astype(np.uint64) - np.uint64(self._base)
+        in_arena = (flat >= 0) & (distances < self._size)
+        rvas = np.where(in_arena, distances, self._size).astype(np.int64)
+        rows, ends = self._rows.floors(rvas, _END)
+        return np.where(rvas < ends, rows, -1).reshape(given.shape)
+
+    def _checked(self, blocks: Iterable[Block]) -> list[Block]:
+        if not isinstance(blocks, Iterable):
+            raise UnwindError(f"it needs a list of blocks, not {type(blocks).__name__}")
+        blocks, end = list(blocks), 0
+        if not blocks:
+            raise UnwindError("it has no blocks")
+        for block in blocks:
+            if not isinstance(block, Block):
+                raise UnwindError(f"it needs a list of blocks, not of {type(block).__name__}")
+            if block.start != end:
+                raise UnwindError(
+                    f"its blocks must adjoin from 0 on, but one starts at {block.start:#x} "
+                    f"and not at {end:#x}"
+                )
+            try:
+                self._check_block(block)
+            except UnwindError as error:
+                raise UnwindError(error.cause, offset=block.start) from None
+            end = block.end
+        return blocks
+
+    def _check_block(self, block: Block) -> None:
+        if block.arch != self.arch:
+            raise UnwindError(f"the block is for {block.arch}, but the table for {self.arch}")
+        record, length = decoded(self._arch, block.packed, block.xdata), block.end - block.start
+        if record.length != length:
+            raise UnwindError(
+                f"the block spans {length} bytes, but its record says {record.length}"
+            )
+        if not length:
+            raise UnwindError("the block is empty")
+        if block.xdata and record.handler is not None:
+            if record.handler >= self._reach:
+                raise UnwindError(f"the handler's RVA {record.handler:#x} is past the last address")
+            low_byte = block.xdata[locate_parts(self._arch, block.xdata).handler]
+            if self._arch.thumb_bit & ~low_byte:
+                raise UnwindError(f"the handler's RVA {record.handler:#x} lacks the Thumb bit")
+
+    def _check_place(self, start: int, end: int) -> None:
+        if start % self._arch.unit:
+            hint = ": leave out the Thumb bit" if self._arch.thumb_bit else ""
+            raise UnwindError(f"its address is not a multiple of {self._arch.unit}{hint}")
+        if start < 0 or end > self._size:
+            arena = self._span(0, self._size)
+            raise UnwindError(f"its code {self._span(start, end)} is not in the arena {arena}")
+        if row := self._overlapping(start, end):
+            other = self._span(row[_START], row[_END])
+            raise UnwindError(f"its code {self._span(start, end)} overlaps the block at {other}")
+
+    def _overlapping(self, start: int, end: int) -> list[int] | None:
+        """The last row that has code between two RVAs."""
+        row = self._rows.floor(end - 1)
+        return row if row and row[_END] > start else None
+
+    def _keep(self, owner: object) -> int:
+        if not self._vacant_owners:
+            self._owners.append(owner)
+            return len(self._owners) - 1
+        index = self._vacant_owners.pop()
+        self._owners[index] = owner
+        return index
+
+    def _entry(self, row: list[int]) -> Entry:
+        start, word, end, xdata_size, function, offset, owner = row
+        if entry := self._entries.get(start):
+            return entry
+        xdata = self._pool.read(word - self._size, xdata_size) if xdata_size else None
+        packed = None if xdata else word
+        block = Block(self.arch, start - function, end - function, xdata=xdata, packed=packed)
+        if len(self._entries) >= _CACHED_ENTRIES:
+            self._entries.clear()
+        entry = Entry(self._base + function, block, self._owners[owner], offset)
+        self._entries[start] = entry
+        return entry
+
+    def _compact(self) -> None:
+        rows = self._rows.columns()
+        unpacked = rows[:, _XDATA_SIZE] > 0
+        rows[unpacked, _WORD] = self._size + self._pool.compact(rows[unpacked, _WORD] - self._size)
+        self._rows = SortedRows(rows)
+
+    def _as_pdata(self, rows: Integers) -> bytes:
+        words = rows[:, :2].astype("<u4")
+        words[:, _START] |= self._arch.thumb_bit
+        return words.tobytes()
+
+    def _span(self, start: int, end: int) -> str:
+        return f"{self._base + start:#x}-{self._base + end:#x}"
+
+
+def integer(value: Any, name: str) -> int:
+    """A Python int, also for one of numpy's, whose arithmetic would wrap."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise UnwindError(f"{name} must be an integer, not {value!r}") from None
+
+
+def _padded(xdata: bytes) -> bytes:
+    return xdata + bytes(-len(xdata) % 4)

@@ -1,0 +1,234 @@
+"""Walks a stack: finds the site of each pc, and applies its plan to registers and memory."""
+
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from jitunwind._arch import architecture
+from jitunwind._errors import UnwindError
+from jitunwind._format.rules import LEAF, Address
+from jitunwind._walk.plan import CONTEXT_FLAGS, UNWOUND_TO_CALL, Plan, plan_for
+from jitunwind._walk.registers import checked, holds, without_signature
+from jitunwind._walk.sites import Part, Site, site_at
+from jitunwind._walk.table import Entry, FunctionTable, integer
+
+ReadMemory = Callable[[int, int], bytes | bytearray | memoryview | None]
+
+# Thumb keeps sp a multiple of 8 only at public calls, and __chkstk is not one.
+_SP_ALIGNMENT_AT_CALLS = {"arm64": 16, "arm": 4}
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False, kw_only=True)
+class Frame:
+    """One activation on a stack. No address in its fields has a Thumb bit.
+
+    `registers` holds those whose value in this frame is known, with pc and sp. `saved_at` gives the
+    address that each was read from; the others are still in the processor. `pc` is the next
+    instruction to run: a return address, unless the frame was `interrupted`.
+    """
+
+    pc: int
+    sp: int
+    interrupted: bool
+    registers: Mapping[str, int]
+    saved_at: Mapping[str, int]
+    part: Part
+    owner: Any
+    offset: int | None
+    handler: int | None
+    handler_data: bytes
+
+    def __repr__(self) -> str:
+        place = "" if self.offset is None else f" of {self.owner!r}+{self.offset:#x}"
+        return f"<Frame pc={self.pc:#x} sp={self.sp:#x} {self.part}{place}>"
+
+
+def walk(
+    table: FunctionTable,
+    registers: Mapping[str, int],
+    read_memory: ReadMemory,
+    *,
+    interrupted: bool = True,
+    vector_length: int | None = None,
+    address_bits: int = 48,
+) -> Iterator[Frame]:
+    """Yields the frames of a stack, from the innermost to the first outside the table's arena.
+
+    `read_memory(address, size)` returns that many bytes. Pass `interrupted=False` if the pc is a
+    return address. `vector_length` is SVE's, in bytes. The signature of a return address lies above
+    its `address_bits`. A stack that cannot be walked raises `UnwindError` after its good frames.
+    """
+    if not isinstance(table, FunctionTable):
+        raise UnwindError(f"a walk needs a FunctionTable, not {type(table).__name__}")
+    if not callable(read_memory):
+        raise UnwindError("read_memory must be a function of an address and a size")
+    if vector_length is not None:
+        vector_length = integer(vector_length, "vector_length")
+        if vector_length not in range(16, 257, 16):
+            raise UnwindError(f"vector_length is a multiple of 16 up to 256, not {vector_length}")
+    address_bits = integer(address_bits, "address_bits")
+    if not 32 <= address_bits <= 55:
+        raise UnwindError(f"address_bits must be from 32 to 55, not {address_bits}")
+    walker = _Walker(table, read_memory, vector_length, address_bits)
+    return walker.frames(walker.state(checked(walker.arch, registers), {}, bool(interrupted)))
+
+
+class _State(NamedTuple):
+    registers: dict[str, int]
+    saved_at: dict[str, int]
+    interrupted: bool
+
+
+class _Walker:
+    def __init__(
+        self,
+        table: FunctionTable,
+        read_memory: ReadMemory,
+        vector_length: int | None,
+        address_bits: int,
+    ) -> None:
+        self.arch = architecture(table.arch)
+        self._table = table
+        self._read_memory = read_memory
+        self._vector_length = vector_length
+        self._address_bits = address_bits
+        self._address_limit = 1 << 8 * self.arch.word
+        self._known_after_call = self.arch.preserved - {self.arch.link} | {"pc", "sp"}
+
+    def frames(self, state: _State) -> Iterator[Frame]:
+        # sp never goes down, so only frames with one sp can form a cycle.
+        pcs_at_this_sp: set[int] = set()
+        depth = 0
+        while True:
+            pc, sp = state.registers["pc"], state.registers["sp"]
+            try:
+                if pc in pcs_at_this_sp:
+                    raise UnwindError("the walk has been here before, so the stack is cyclic")
+                entry, site = self._locate(state)
+                yield self._frame(state, entry, site)
+                if site.part == "outside":
+                    return
+                if isinstance(site.plan, str):
+                    raise UnwindError(site.plan)
+                state = self._caller(state, site.plan)
+            except UnwindError as error:
+                place = f"frame {depth} (pc {pc:#x}, sp {sp:#x})"
+                raise UnwindError(error.cause, place=place) from error.__cause__
+            pcs_at_this_sp.add(pc)
+            if state.registers["sp"] != sp:
+                pcs_at_this_sp.clear()
+            depth += 1
+
+    def state(self, values: dict[str, int], saved_at: dict[str, int], interrupted: bool) -> _State:
+        values["pc"] &= ~self.arch.thumb_bit
+        if not interrupted:
+            for name in values.keys() - self._known_after_call:
+                del values[name]
+                saved_at.pop(name, None)
+        return _State(values, saved_at, interrupted)
+
+    def _locate(self, state: _State) -> tuple[Entry | None, Site]:
+        arch, table, pc = self.arch, self._table, state.registers["pc"]
+        # A call may be the last instruction of its block, so it is the call that is looked up.
+        inside = pc if state.interrupted else pc - arch.unit
+        if not 0 <= inside - table.base < table.size:
+            return None, Site("outside", "the table does not cover this code")
+        if pc % arch.unit:
+            raise UnwindError(f"the pc is not a multiple of {arch.unit}")
+        entry = table.lookup(inside)
+        if entry is None:
+            if not state.interrupted:
+                raise UnwindError("this return address is in the arena, but in no function")
+            return None, Site("leaf", plan_for(arch, LEAF))
+        block = entry.block
+        offset = pc - entry.address - block.start
+        site = site_at(
+            arch, block.packed, block.xdata, offset, state.interrupted, self._vector_length
+        )
+        if site.unless:
+            condition, body = site.unless
+            if "cpsr" not in state.registers:
+                raise UnwindError(f"this epilog runs only if {condition} holds: pass cpsr")
+            if not holds(condition, state.registers["cpsr"]):
+                return entry, body
+        return entry, site
+
+    def _frame(self, state: _State, entry: Entry | None, site: Site) -> Frame:
+        pc = state.registers["pc"]
+        return Frame(
+            pc=pc,
+            sp=state.registers["sp"],
+            interrupted=state.interrupted,
+            registers=MappingProxyType(state.registers),
+            saved_at=MappingProxyType(state.saved_at),
+            part=site.part,
+            owner=entry.owner if entry else None,
+            offset=entry.offset + pc - entry.address if entry else None,
+            handler=None if site.handler is None else self._table.base + site.handler,
+            handler_data=site.handler_data,
+        )
+
+    def _caller(self, callee: _State, plan: Plan) -> _State:
+        link = self.arch.link
+        sp = self._caller_sp(callee.registers, plan)
+        values, saved_at = self._restore(callee, plan)
+        values["sp"] = sp
+        if plan.signed and link in values:
+            values[link] = without_signature(values[link], self._address_bits)
+        if plan.entrance == "context":
+            del saved_at[CONTEXT_FLAGS]
+            return self.state(values, saved_at, not values.pop(CONTEXT_FLAGS) & UNWOUND_TO_CALL)
+        if plan.entrance != "machine_frame":
+            if link not in values:
+                why = "is not known" if callee.interrupted else "was overwritten by its call"
+                raise UnwindError(f"the frame has not saved {link}, which {why}")
+            values["pc"] = values.pop(link)
+            if link in saved_at:
+                saved_at["pc"] = saved_at.pop(link)
+        return self.state(values, saved_at, plan.entrance != "call")
+
+    def _caller_sp(self, registers: dict[str, int], plan: Plan) -> int:
+        sp = self._evaluate(plan.caller_sp, registers)
+        called = plan.entrance == "call"
+        alignment = _SP_ALIGNMENT_AT_CALLS[self.arch.name] if called else self.arch.word
+        if sp < registers["sp"]:
+            raise UnwindError(f"the caller's sp would be {sp:#x}, which is below this frame")
+        if sp >= self._address_limit:
+            raise UnwindError(f"the caller's sp would be {sp:#x}, which is past the last address")
+        if sp % alignment:
+            raise UnwindError(f"the caller's sp would be {sp:#x}, not a multiple of {alignment}")
+        return sp
+
+    def _restore(self, callee: _State, plan: Plan) -> tuple[dict[str, int], dict[str, int]]:
+        """The caller's registers and their slots. What the callee left alone carries over."""
+        preserved = self.arch.preserved
+        values = {name: value for name, value in callee.registers.items() if name in preserved}
+        saved_at = {name: at for name, at in callee.saved_at.items() if name in preserved}
+        for address, layout, size, names, offsets in plan.loads:
+            start = self._evaluate(address, callee.registers)
+            loaded = struct.unpack(layout, self._read(start, size))
+            for name, value, offset in zip(names, loaded, offsets, strict=True):
+                values[name], saved_at[name] = value, start + offset
+        return values, saved_at
+
+    def _evaluate(self, address: Address, registers: dict[str, int]) -> int:
+        base, offset = address
+        if isinstance(base, Address):
+            word = self._read(self._evaluate(base, registers), self.arch.word)
+            return int.from_bytes(word, "little") + offset
+        if base not in registers:
+            raise UnwindError(f"the frame is found through {base}, which is not known")
+        return registers[base] + offset
+
+    def _read(self, address: int, size: int) -> bytes:
+        try:
+            in_range = 0 <= address <= self._address_limit - size
+            found = self._read_memory(address, size) if in_range else None
+            data = b"" if found is None else bytes(memoryview(found))
+        except Exception as error:  # each emulator and debugger has an error type of its own
+            raise UnwindError(f"cannot read {size} bytes at {address:#x}: {error!r}") from error
+        if len(data) != size:
+            raise UnwindError(f"cannot read {size} bytes at {address:#x}: got {len(data)}")
+        return data
