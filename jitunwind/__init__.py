@@ -2,6 +2,8 @@
 
 from jitunwind import arm, arm64
 from jitunwind._check.dump import dump
+from jitunwind._check.verifier import verify
+from jitunwind._check.verifier.report import Finding, Report
 from jitunwind._emit.emitter import CodeBuffer, Emitter
 from jitunwind._emit.fragment import UnwindFragmentInfo
 from jitunwind._emit.info import UnwindInfo
@@ -9,14 +11,21 @@ from jitunwind._errors import UnwindError
 from jitunwind._format.block import Block
 from jitunwind._format.record import Epilog, Record
 from jitunwind._model import Code, Step
+from jitunwind._walk.table import Entry, FunctionTable
+from jitunwind._walk.walker import Frame, walk
 
 __all__ = [
     "Block",
     "Code",
     "CodeBuffer",
     "Emitter",
+    "Entry",
     "Epilog",
+    "Finding",
+    "Frame",
+    "FunctionTable",
     "Record",
+    "Report",
     "Step",
     "UnwindError",
     "UnwindFragmentInfo",
@@ -24,4 +33,6 @@ __all__ = [
     "arm",
     "arm64",
     "dump",
+    "verify",
+    "walk",
 ]

@@ -64,7 +64,7 @@ REFUSED = [
     ("arm64", CHAIN + UNCHAIN + "mov x30, #0 => e3\nret", "overwrites x30 after it was restored"),
     ("arm64", CHAIN + UNCHAIN + "hint #31 => fc\nret", "does not sign"),
     ("arm64", "hint #27 => fc\nepilog\nret", "does not authenticate"),
-    ("arm64", "hint #27 => fc\nepilog\n.inst 0xd65f0fff", "use autibsp, then ret"),
+    ("arm64", "hint #27 => fc\nepilog\n.inst 0xd65f0fff", "no code describes `retab`"),
     ("arm64", CHAIN + "epilog\nret", "takes 0x10 bytes of stack, but the epilog returns 0x0"),
     ("arm64", CHAIN + "epilog\nadd sp, sp, #16 => 01\nret", "does not restore it"),
     ("arm64", CHAIN + "epilog\nldp x29, x30, [sp], #32 => 83\nret", "loads it from"),

@@ -13,6 +13,7 @@ from typing import Any
 import capstone
 
 from jitunwind._arch import ARM, ARM64, Architecture
+from jitunwind._arch.base import Field
 from jitunwind._check import lift_arm, lift_arm64
 from jitunwind._check.instruction import Instruction, signed
 from jitunwind._format.thumb import instruction_size, it_conditions
@@ -21,6 +22,12 @@ from jitunwind._model import CONDITIONS
 # Far enough from zero that no branch target wraps.
 _ADDRESS = 1 << 30
 _UDF = 0xDE
+_ARM64_BRANCHES = (
+    (0x7C000000, 0x14000000, Field(0, 26)),  # b, bl
+    (0xFF000010, 0x54000000, Field(5, 19)),  # b.cond
+    (0x7E000000, 0x34000000, Field(5, 19)),  # cbz, cbnz
+    (0x7E000000, 0x36000000, Field(5, 14)),  # tbz, tbnz
+)
 
 _ALIASES = {
     ARM64: {"fp": "x29", "lr": "x30"},
@@ -60,7 +67,7 @@ def each_instruction(arch: Architecture, code: bytes) -> Iterator[bytes]:
         at += len(raw)
 
 
-@lru_cache(maxsize=1 << 15)
+@lru_cache(maxsize=1 << 16)
 def disassemble(arch: Architecture, raw: bytes) -> Instruction:
     """The instruction that these bytes are."""
     if arch is ARM and len(raw) == 2:
@@ -69,6 +76,8 @@ def disassemble(arch: Architecture, raw: bytes) -> Instruction:
             return _it(conditions)
         if raw[1] == _UDF:
             return Instruction(f"udf #{raw[0]}", 2, "trap")
+    elif arch is ARM64 and (branch := _arm64_branch(raw)):
+        return branch
     decoded = next(_ENGINES.by_arch[arch].disasm_lite(raw, _ADDRESS, 1), None)
     if decoded is None or decoded[1] != len(raw):
         return Instruction(
@@ -77,14 +86,26 @@ def disassemble(arch: Architecture, raw: bytes) -> Instruction:
     mnemonic, operands = decoded[2:]
     operands = _ALIAS.sub(lambda name: _ALIASES[arch].get(name[0], name[0]), operands.lower())
     text, target = f"{mnemonic} {operands}".rstrip(), None
-    if (branch := _HAS_TARGET.fullmatch(text)) and not mnemonic.startswith(("bic", "bf", "brk")):
-        target = int(branch[3], 16) - _ADDRESS
-        text = f"{branch[1]} {branch[2]}.{target:+#x}"
+    if (direct := _HAS_TARGET.fullmatch(text)) and not mnemonic.startswith(("bic", "bf", "brk")):
+        target = int(direct[3], 16) - _ADDRESS
+        text = f"{direct[1]} {direct[2]}.{target:+#x}"
     elif arch is ARM64 and (literal := _PC_RELATIVE.fullmatch(text)):
         target = signed(int(literal[2], 16), 64) - _ADDRESS
         text = f"{literal[1]}.{target:+#x}"
     text = _NUMBER.sub(_readable_number, text)
     return lift_arm64.lift(text, target) if arch is ARM64 else lift_arm.lift(text, len(raw), target)
+
+
+def _arm64_branch(raw: bytes) -> Instruction | None:
+    """Most distinct words are branches, so capstone sees each only with a distance of zero."""
+    word = int.from_bytes(raw, "little")
+    for mask, pattern, field in _ARM64_BRANCHES:
+        if word & mask == pattern and (steps := field.get(word)):
+            zero = disassemble(ARM64, (word ^ field.put(steps)).to_bytes(4, "little"))
+            target = 4 * signed(steps, field.bits)
+            text = f"{zero.text.removesuffix('+0x0')}{target:+#x}"
+            return Instruction(text, 4, zero.flow, zero.writes, target=target)
+    return None
 
 
 def _readable_number(match: re.Match[str]) -> str:

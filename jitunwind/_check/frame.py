@@ -15,7 +15,7 @@ from jitunwind._model import Code, Step, slots, width
 
 # Stands in for an eighth of the SVE vector length. No byte count comes near it, so two positions
 # are equal only if they are equal at every vector length.
-_VL_EIGHTH = 1 << 40
+VL_EIGHTH = 1 << 40
 
 MOVES_SP = "moves sp while the unwinder depends on it, but has no code that says so"
 
@@ -110,7 +110,7 @@ class FrameState:
 
 
 def _unit(scalable: bool) -> int:
-    return _VL_EIGHTH if scalable else 1
+    return VL_EIGHTH if scalable else 1
 
 
 def _released(line: Line) -> int:
@@ -188,6 +188,6 @@ def _place(position: int) -> str:
 def _amount(count: int | None) -> str:
     if count is None:
         return "an unknown number of"
-    eighths, rest = divmod(count + _VL_EIGHTH // 2, _VL_EIGHTH)
-    rest -= _VL_EIGHTH // 2
+    eighths, rest = divmod(count + VL_EIGHTH // 2, VL_EIGHTH)
+    rest -= VL_EIGHTH // 2
     return f"{rest:#x}" + (f" + {eighths}*vl/8" if eighths else "")

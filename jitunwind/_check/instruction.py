@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 # `leave` goes through a register or a loaded pc: a return, a tail call or a jump table.
 Flow = Literal["next", "call", "branch", "jump", "leave", "trap", "invalid"]
 
-_OPERAND = re.compile(r"\[[^\]]*\]!?|\{[^}]*\}(?:\[\d+\])?|[^,\s][^,]*")
+_OPERAND = re.compile(r"\[[^\]]*\]!?|\{[^}]*\}(?:\[\w+\])?|[^,\s][^,]*")
 
 
 class Access(NamedTuple):
@@ -23,7 +23,10 @@ class Access(NamedTuple):
 
 
 class Move(NamedTuple):
-    """`target` = (`source` & `keep`) + `addend` * `scale` + `constant`."""
+    """`target` = (`source` & `keep`) + `addend` * `scale` + `constant`.
+
+    A jump through a register is a move to "pc".
+    """
 
     target: str
     source: str | None = None
@@ -34,6 +37,15 @@ class Move(NamedTuple):
     scalable: bool = False  # the constant is in eighths of the vector length
 
 
+class Lookup(NamedTuple):
+    """Loads one element of the table at `base`, chosen by a register."""
+
+    target: str
+    base: str
+    width: int
+    signed: bool = False
+
+
 class Instruction(NamedTuple):
     text: str
     size: int
@@ -41,8 +53,9 @@ class Instruction(NamedTuple):
     writes: frozenset[str] = frozenset()  # every register it changes, under its home name
     access: Access | None = None
     move: Move | None = None
-    target: int | None = None  # of a direct branch, from the instruction's own address
-    signs: int = 0  # 1 if it signs the return address with key B, -1 if it authenticates it
+    lookup: Lookup | None = None
+    target: int | None = None  # of a direct branch or a literal, from the instruction's address
+    signs: int = 0  # 1 if it signs the return address, -1 if it authenticates it
     governs: tuple[int, ...] = ()  # the conditions of an IT block
 
 

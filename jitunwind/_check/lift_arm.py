@@ -6,6 +6,7 @@ from jitunwind._check.instruction import (
     Access,
     Flow,
     Instruction,
+    Lookup,
     Move,
     addressing,
     flow_of,
@@ -38,7 +39,11 @@ def lift(text: str, size: int, target: int | None) -> Instruction:
     flow = flow_of(mnemonic, _FLOWS)
     if flow != "next":
         lr = frozenset(["lr"] if flow == "call" else [])
-        return Instruction(text, size, flow, lr, target=target)
+        jump = Move("pc", operands[0]) if mnemonic == "bx" else None
+        table = None
+        if mnemonic in ("tbb", "tbh"):
+            table = Lookup("pc", operands[0][1:].partition(",")[0], 1 if mnemonic == "tbb" else 2)
+        return Instruction(text, size, flow, lr, move=jump, lookup=table, target=target)
 
     access = move = None
     memory = next((n for n, operand in enumerate(operands) if operand[0] == "["), None)

@@ -6,6 +6,7 @@ from jitunwind._check.instruction import (
     Access,
     Flow,
     Instruction,
+    Lookup,
     Move,
     addressing,
     flow_of,
@@ -24,42 +25,50 @@ _FLOWS: dict[Flow, re.Pattern[str]] = {
     "leave": re.compile(r"br(a[ab]z?)?|e?ret(a[ab])?"),
     "trap": re.compile(r"brk|udf|hlt"),
 }
-_PLAIN_ACCESS = re.compile(r"(ld|st)(?:u?r|n?p|ar|apr|lr|tr)s?([bhw]?)")
+_PLAIN_ACCESS = re.compile(r"(ld|st)(?:u?r|n?p|ar|apr|lr|tr)(s?)([bhw]?)")
 _WRITES_NOTHING = re.compile(
     r"f?c?cmpe?|c?cmn|tst|ptest|cterm..|setf\d+|rmif|wf.t|prf\w+|msr|sys|dc|ic|at|tlbi|st\w+"
 )
 _WRITES_STATUS = re.compile(r"stl?x[rp][bh]?|st64bv0?")
 _WRITES_SECOND = re.compile(r"(?:swp|ld(?:add|clr|eor|set|[su]m(?:ax|in)))\w*")
 _WRITES_TWO = re.compile(r"ld(?:n?p|psw|a?xp)|casp\w*")
-_CHANGES_LR = re.compile(r"(?:pac|aut)i[ab](?:sp|z)|reta[ab]")
-_SIGNS = {"pacibsp": 1, "autibsp": -1}
+_SIGNS_LR = re.compile(r"(?:pac|aut)i[ab](?:sp|z)|reta[ab]")
 
 
 def lift(text: str, target: int | None) -> Instruction:
     mnemonic, _, rest = text.partition(" ")
     operands = split_operands(rest)
     flow = flow_of(mnemonic, _FLOWS)
-    if flow != "next" or _CHANGES_LR.fullmatch(mnemonic):
-        changes_lr = flow == "call" or _CHANGES_LR.fullmatch(mnemonic)
-        lr = frozenset(["x30"] if changes_lr else [])
-        return Instruction(text, 4, flow, lr, target=target, signs=_SIGNS.get(mnemonic, 0))
+    signs = (1 if mnemonic.startswith("pac") else -1) if _SIGNS_LR.fullmatch(mnemonic) else 0
+    if flow != "next" or signs:
+        lr = frozenset(["x30"] if flow == "call" or signs else [])
+        move = Move("pc", operands[0] if operands else "x30") if flow == "leave" else None
+        return Instruction(text, 4, flow, lr, move=move, target=target, signs=signs)
 
     writes = {home for operand in _destinations(mnemonic, operands) for home in _homes(operand)}
     writes |= {"x17"} if mnemonic.endswith("1716") else set()
     memory = next((n for n, operand in enumerate(operands) if operand[0] == "["), None)
-    if memory is None:
+    if mnemonic in ("adr", "adrp") and writes:
+        move = Move(operands[0], "pc", target or 0, keep=-0x1000 if mnemonic == "adrp" else -1)
+        return Instruction(text, 4, flow, frozenset(writes), move=move)
+    if memory is None and target is None:
         return Instruction(text, 4, flow, frozenset(writes), move=_move(mnemonic, operands))
-    base, offset, write_back = addressing(operands[memory:])
+
+    base, offset, write_back = addressing(operands[memory:]) if memory else ("pc", target, 0)
     if write_back != 0:
         writes.update(_homes(base))
-    access = None
-    if (plain := _PLAIN_ACCESS.fullmatch(mnemonic)) and operands[0][0] in _WIDTHS:
-        bank = operands[0][0]
-        if offset is not None and write_back is not None:
-            width, scalable = _WIDTHS[plain[2] or bank], bank in "zp"
-            offset *= width if scalable else 1
-            registers = tuple(operands[:memory])
-            access = Access(plain[1] == "ld", registers, width, base, offset, write_back, scalable)
+    plain, bank = _PLAIN_ACCESS.fullmatch(mnemonic), operands[0][0]
+    if not plain or bank not in _WIDTHS or write_back is None:
+        return Instruction(text, 4, flow, frozenset(writes))
+    load, width, scalable = plain[1] == "ld", _WIDTHS[plain[3] or bank], bank in "zp"
+    if offset is None:
+        extends_fully = bank == "x" or (bank == "w" and not plain[2])
+        element = Lookup(f"x{operands[0][1:]}", base, width, bool(plain[2]))
+        return Instruction(
+            text, 4, flow, frozenset(writes), lookup=element if load and extends_fully else None
+        )
+    registers, offset = tuple(operands[: memory or 1]), offset * (width if scalable else 1)
+    access = Access(load, registers, width, base, offset, write_back, scalable)
     return Instruction(text, 4, flow, frozenset(writes), access)
 
 

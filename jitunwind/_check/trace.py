@@ -186,8 +186,7 @@ def _hold_end(trace: Trace, code: Code, instruction: Instruction | None) -> Trac
         if instruction.size != code.opsize:
             right = decode_code(context.arch, _end_code(context.arch, instruction.size))
             raise UnwindError(f"{_wrong_size(instruction, code)}; {_suggestion(right)}")
-        if instruction.writes - {"pc"}:
-            raise UnwindError(f"no code describes `{instruction.text}`; use autibsp, then ret")
+        _check_flow(context, instruction)
         ending = Line(trace.length - code.opsize, instruction, code._replace(step=NOP), NOP)
         lines = (*lines, ending)
     check_balance(context.arch, context.frame, lines)
@@ -202,7 +201,7 @@ def _only_leaves(context: Context, instruction: Instruction) -> bool:
 def _check_flow(context: Context, instruction: Instruction) -> None:
     if instruction.flow == "invalid":
         raise UnwindError(f"`{instruction.text}` is not an instruction of {context.arch.name}")
-    if instruction.text.startswith(("paci", "auti")) and not instruction.signs:
+    if instruction.signs and instruction.text not in ("pacibsp", "autibsp"):
         raise UnwindError(
             f"no code describes `{instruction.text}`: pac_sign_lr stands for pacibsp and autibsp"
         )

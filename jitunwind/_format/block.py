@@ -1,6 +1,6 @@
 """The finished unwind info of one fragment."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 from jitunwind._arch import architecture
 from jitunwind._errors import UnwindError
@@ -38,6 +38,12 @@ class Block:
                 raise UnwindError(f"a packed word has 32 bits, which {self.packed!r} does not")
         elif not isinstance(self.xdata, bytes):
             raise UnwindError(f"xdata must be bytes, not {type(self.xdata).__name__}")
+
+    def shifted(self, distance: int, /) -> "Block":
+        """The same block further on, such as a cold part's when it follows the hot part."""
+        if not isinstance(distance, int):
+            raise UnwindError(f"a block cannot be shifted by {distance!r}")
+        return replace(self, start=self.start + distance, end=self.end + distance)
 
     def decode(self) -> Record:
         arch = architecture(self.arch)

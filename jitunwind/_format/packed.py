@@ -9,11 +9,12 @@ from jitunwind._arch.base import PACKED_FLAG, PACKED_LENGTH
 from jitunwind._errors import UnwindError
 from jitunwind._format import packed_arm, packed_arm64
 from jitunwind._format.codes import code_for, extent
-from jitunwind._format.record import Epilog, Record
+from jitunwind._format.record import Epilog, Hazard, Record
 from jitunwind._model import Code, Step, Template
 
 _EXPAND = {ARM64: packed_arm64.expand, ARM: packed_arm.expand}
 _GUESSES = {ARM64: packed_arm64.guesses, ARM: packed_arm.guesses}
+_HAZARD = {ARM64: packed_arm64.hazard, ARM: packed_arm.hazard}
 _WHOLE, _FRAGMENT = 1, 2
 _HOMING_PUSH = Step("save", span("r", 0, 3), size=16)
 
@@ -26,8 +27,13 @@ def read_packed(arch: Architecture, word: int) -> Record:
     length = PACKED_LENGTH.get(word) * arch.unit
     epilogs = (Epilog(length - extent(epilog), length, epilog),) if epilog else ()
     if flag == _FRAGMENT:
-        return Record(length, (), prolog, epilogs)
+        return Record(length, (), prolog, epilogs, is_fragment=True)
     return Record(length, prolog, (), epilogs)
+
+
+def hazard(arch: Architecture, word: int) -> Hazard | None:
+    """How a known unwinder departs from the specification on a word that decodes."""
+    return _HAZARD[arch](word)
 
 
 def _codes(arch: Architecture, template: Template) -> tuple[Code, ...]:

@@ -6,6 +6,7 @@ from itertools import product
 from jitunwind._arch.arm import span
 from jitunwind._arch.base import Field
 from jitunwind._errors import UnwindError
+from jitunwind._format.record import Hazard
 from jitunwind._model import Code, Step, Template, width
 
 RET, HOMED, REG, FLOATS = Field(13, 2), Field(15, 1), Field(16, 3), Field(19, 1)
@@ -60,6 +61,20 @@ def _integers(word: int, folded_words: int) -> tuple[str, ...]:
 def _push(registers: tuple[str, ...], *, narrow: bool = False) -> Template:
     step = Step("save", registers, size=sum(map(width, registers)))
     return [(step, 2 if narrow else 4)] if registers else []
+
+
+def hazard(word: int) -> Hazard | None:
+    adjust = ADJUST.get(word)
+    folds = adjust & 12 if adjust >= _FOLDED else 0
+    saves_floats = FLOATS.get(word) and REG.get(word) != _NO_FLOATS
+    if folds and saves_floats:
+        return Hazard("Microsoft's unwinder removes a packed word's folded locals before the vpop")
+    pop_is_first = not saves_floats and (not adjust or folds & 8)
+    if LINK.get(word) and RET.get(word) in (NARROW_BRANCH, WIDE_BRANCH) and not pop_is_first:
+        return Hazard(
+            "Microsoft's unwinder loses lr inside a packed epilog that pops it and branches"
+        )
+    return None
 
 
 def guesses(prolog: Sequence[Code], epilog: Sequence[Code]) -> Iterator[int]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from jitunwind._arch.base import PACKED_FLAG, Field
 from jitunwind._errors import UnwindError
+from jitunwind._format.record import Hazard
 from jitunwind._model import Code, Step, Template
 
 REG_F, REG_I, HOMED, CR, FRAME = (
@@ -62,6 +63,21 @@ def _saves(word: int) -> tuple[list[Step], int]:
     else:
         steps[0] = steps[0]._replace(size=size)
     return steps + [Step("nop")] * 4 * HOMED.get(word), size
+
+
+def hazard(word: int) -> Hazard | None:
+    if PACKED_FLAG.get(word) != 1:
+        return None
+    if FRAME.get(word) * 16 - _saves(word)[1] > _MAX_SUB:
+        return Hazard("unwinders split packed locals over 4080 bytes in three different ways")
+    if HOMED.get(word) and not _saves(word)[0]:
+        return Hazard(
+            "unwinders disagree on the prolog of a packed word with H=1 and nothing saved"
+        )
+    if HOMED.get(word):
+        reason = "Windows versions disagree on where the epilog of a packed word with H=1 starts"
+        return Hazard(reason, certain=False)
+    return None
 
 
 def guesses(prolog: Sequence[Code], epilog: Sequence[Code]) -> Iterator[int]:

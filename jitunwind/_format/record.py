@@ -1,6 +1,7 @@
 """What a block says, whichever form it has."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from jitunwind._model import Code
 
@@ -26,6 +27,7 @@ class Record:
 
     `phantom` is the prolog that ran before the block was entered, and `prolog` the one at its own
     start. `handler` is an RVA without the Thumb bit, and `handler_data` all that follows it.
+    A block `is_fragment` if it continues a function, even one whose prolog is empty.
     """
 
     length: int
@@ -34,3 +36,11 @@ class Record:
     epilogs: tuple[Epilog, ...]
     handler: int | None = None
     handler_data: bytes = b""
+    is_fragment: bool = False
+
+
+class Hazard(NamedTuple):
+    """A form that some unwinder misreads. If `certain`, it gives a wrong caller at some pc."""
+
+    reason: str
+    certain: bool = True

@@ -34,6 +34,7 @@ class Rule:
     # Custom and reserved codes, each with the value of sp when its turn comes.
     special: tuple[tuple[Code, Address], ...] = ()
     scalable: bool = False  # it holds only for the vector length that it was folded with
+    reads: tuple[Address, ...] = ()  # every slot that an unwinder loads, needed or not
 
 
 LEAF = Rule(Address("sp", 0), {})
@@ -54,7 +55,7 @@ def fold(arch: Architecture, codes: tuple[Code, ...], vector_length: int) -> Rul
     """The rule of running these codes in order."""
     sp, signed, scalable = Address("sp", 0), False, False
     saved: dict[str, Address] = {}
-    special = []
+    special, reads = [], []
     for code in codes:
         step = code.step
         if step.kind == "save":
@@ -62,6 +63,7 @@ def fold(arch: Architecture, codes: tuple[Code, ...], vector_length: int) -> Rul
             scalable |= step.scalable
             for name, offset in slots(step).items():
                 saved[arch.homes[name]] = Address(sp.base, sp.offset + offset * unit)
+                reads.append(saved[arch.homes[name]])
             sp = Address(sp.base, sp.offset + step.size * unit)
         elif step.kind == "frame":
             (name,) = step.registers
@@ -70,7 +72,7 @@ def fold(arch: Architecture, codes: tuple[Code, ...], vector_length: int) -> Rul
             signed = True
         elif step.kind in ("custom", "reserved"):
             special.append((code, sp))
-    return Rule(sp, saved, signed, tuple(special), scalable)
+    return Rule(sp, saved, signed, tuple(special), scalable, tuple(reads))
 
 
 class Rules:

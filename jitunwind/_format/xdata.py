@@ -53,11 +53,14 @@ def read_xdata(arch: Architecture, data: bytes) -> Record:
         epilogs = _epilog_at_end(arch, pool, parts.epilog_field, length)
     else:
         epilogs = _scopes(arch, pool, _words(data, parts.scopes, parts.codes, "scopes"))
+    is_fragment = len(own) < len(codes)
     if not base.HAS_HANDLER.get(parts.header):
-        return Record(length, prolog, phantom, epilogs)
+        return Record(length, prolog, phantom, epilogs, is_fragment=is_fragment)
     (handler,) = _words(data, parts.handler, parts.handler_data, "handler")
     handler &= ~arch.thumb_bit
-    return Record(length, prolog, phantom, epilogs, handler, data[parts.handler_data :])
+    return Record(
+        length, prolog, phantom, epilogs, handler, data[parts.handler_data :], is_fragment
+    )
 
 
 def _words(data: bytes, start: int, end: int, what: str) -> tuple[int, ...]:

@@ -1,0 +1,42 @@
+"""What the verifier says."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+Verdict = Literal["proved", "wrong", "unknown"]
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """One place that is wrong, or that could not be checked.
+
+    `message` says it all. For a wrong rule, `expected` is where the caller's value really is before
+    `instruction` runs, and `found` is where the table says that it is.
+    """
+
+    verdict: Verdict
+    offset: int
+    message: str
+    instruction: str | None = None
+    expected: str | None = None
+    found: str | None = None
+
+    def __str__(self) -> str:
+        return f"offset {self.offset:#x}: {self.message}"
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """The verdict is that of the first finding: wrong ones come first. With none, it is proved."""
+
+    verdict: Verdict
+    findings: tuple[Finding, ...]
+
+    def __str__(self) -> str:
+        return "\n".join([self.verdict, *(f"  {finding}" for finding in self.findings)])
+
+
+def report_of(findings: Iterable[Finding]) -> Report:
+    ordered = sorted(findings, key=lambda finding: (finding.verdict != "wrong", finding.offset))
+    return Report(ordered[0].verdict if ordered else "proved", tuple(ordered))

@@ -1,0 +1,36 @@
+"""Reads jump tables."""
+
+import re
+from collections.abc import Iterator
+from itertools import count
+
+from jitunwind._check.instruction import Instruction
+from jitunwind._check.program import Program
+from jitunwind._check.verifier.machine import Case
+
+_COMPARE = re.compile(r"cmp(?:\.w)? \w+, #(\d+)")
+_IF_ABOVE = re.compile(r"b\.?(hi|hs)\b")
+_MAX_CASES = 1 << 16
+
+
+def guarded_count(previous: Instruction | None, branch: Instruction) -> int | None:
+    """The number of cases that `cmp index, #n; b.hi default` lets through."""
+    guard = previous and _IF_ABOVE.match(branch.text)
+    compare = previous and guard and _COMPARE.fullmatch(previous.text)
+    return int(compare[1]) + (guard[1] == "hi") if guard and compare else None
+
+
+def targets(program: Program, case: Case, limit: int | None) -> Iterator[tuple[int, int]]:
+    """The address and target of each element, up to the limit or to where code must begin."""
+    code_after = float("inf")
+    for index, address in enumerate(count(case.table, case.width)):
+        data = program.read(address, case.width)
+        if index == (limit or _MAX_CASES) or len(data) < case.width or address >= code_after:
+            return
+        element = int.from_bytes(data, "little", signed=case.signed)
+        target = (case.origin or 0) + case.scale * element
+        if target % program.arch.unit or case.table <= target <= address:
+            return
+        if target > case.table:
+            code_after = min(code_after, target)
+        yield address, target
