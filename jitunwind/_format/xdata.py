@@ -88,6 +88,8 @@ def _epilog_at_end(arch: Architecture, pool: bytes, index: int, length: int) -> 
     codes, size = _epilog_codes(arch, pool, index)
     if codes[0].step.kind == "end_c":
         return ()  # the specification's way to say that a fragment has no epilog
+    if size > 4 * (len(pool) - index):
+        raise UnwindError("the epilog has no end code, so unwinders disagree on where it starts")
     return (Epilog(length - size, length, codes),)
 
 
@@ -104,6 +106,7 @@ def _scopes(arch: Architecture, pool: bytes, words: tuple[int, ...]) -> tuple[Ep
         if index not in by_index:
             by_index[index] = _epilog_codes(arch, pool, index)
         codes, size = by_index[index]
+        size = min(size, 4 * (len(pool) - index))  # unwinders look no further, end code or not
         name = None if condition == ALWAYS else CONDITIONS[condition]
         epilogs.append(Epilog(start, start + size, codes, name))
     return tuple(epilogs)

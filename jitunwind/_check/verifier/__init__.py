@@ -94,9 +94,6 @@ def _coded_instructions(entry: Entry) -> Iterator[tuple[int, Code]]:
 def _judge_special_codes(entry: Entry) -> None:
     record = entry.record
     epilog_codes = {epilog.codes for epilog in record.epilogs}
-    if any({"end", "end_c"}.isdisjoint(code.step.kind for code in codes) for codes in epilog_codes):
-        cause = "an epilog runs off the end of the codes, where unwinders disagree on its length"
-        entry.add(Finding("wrong", 0, cause))
     for codes in (record.phantom, record.prolog, *epilog_codes):
         for code in codes:
             if code.step.kind == "reserved":
