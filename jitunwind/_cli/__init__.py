@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Sequence
 from typing import NoReturn
 
-from jitunwind._cli import console, dump, encode
+from jitunwind._cli import console, dump, encode, verify
 from jitunwind._errors import UnwindError
 
-_COMMANDS = {"encode": encode, "dump": dump}
+_COMMANDS = {"encode": encode, "dump": dump, "verify": verify}
 _WRONG_INPUT, _CANNOT_RUN, _INTERRUPTED = 1, 2, 130
 
 
@@ -36,4 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _CANNOT_RUN
     except KeyboardInterrupt:
         return _INTERRUPTED
+    except Exception as error:  # Python would exit with 1, which says that the input is wrong
+        console.complain(f"jitunwind: internal error, please report it: {error!r}")
+        return _CANNOT_RUN
     return status
