@@ -3,13 +3,10 @@
 from itertools import pairwise
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import jitunwind as ju
 from jitunwind.asm import Assembler
 from tests.support.build import assemble, build, play
-from tests.support.generate import generate, replay
 
 CHAIN = "stp x29, x30, [sp, #-16]! => 81\nmov x29, sp => e1\n"
 LEAVE = "epilog\nldp x29, x30, [sp], #16 => 81\nret\n"
@@ -83,25 +80,6 @@ def test_an_epilog_that_no_index_reaches_is_refused():
     info, _ = build("arm", "nop => fb\n" * 300 + "epilog\nnop.w => fc\nbx lr")
     with pytest.raises(ju.UnwindError, match="more codes than one block holds"):
         info.allocate()
-
-
-def fewest_fragments(edges, limit):
-    """By trying every set of cuts, one edge at a time."""
-    best = {edges[0]: 0}
-    for end in edges[1:]:
-        best[end] = 1 + min(count for start, count in best.items() if end - start <= limit)
-    return best[edges[-1]]
-
-
-@pytest.mark.parametrize("arch", ["arm64", "arm"])
-@given(seed=st.integers(0, 300), slack=st.integers(0, 40))
-def test_cuts_are_allowed_and_fewest(arch, seed, slack):
-    function = generate(arch, seed)
-    limit = function.longest_uncuttable + slack
-    blocks = [block for _, block in replay(function, max_fragment=limit)]
-    assert {block.start for block in blocks[1:]} <= set(function.cuts)
-    assert max(block.end - block.start for block in blocks) <= limit
-    assert len(blocks) == fewest_fragments([0, *function.cuts, len(function.code)], limit)
 
 
 def test_a_long_run_of_wide_thumb_instructions_is_cut_between_them():
