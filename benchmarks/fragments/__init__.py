@@ -1,0 +1,1 @@
+"""The parts of the splitting benchmark, which benchmarks/splitting.py runs."""
