@@ -1,0 +1,1 @@
+"""Programs that embed jitunwind. Run them from the root of the repository."""

@@ -1,0 +1,79 @@
+"""Before every instruction, holds a walk of the whole stack against the true call stack.
+
+The truth is a shadow stack, kept from the calls and returns that run. It uses no unwind info.
+"""
+
+from collections.abc import Mapping
+from itertools import zip_longest
+
+from unicorn import UC_HOOK_CODE
+
+import jitunwind as ju
+
+from .machine import CALLEE_SAVED, CODE, EXIT, Machine
+
+RET, SVC = 0xD65F03C0, 0xD4000001
+BL_MASK, BL = 0xFC000000, 0x94000000
+
+
+class CheckError(Exception):
+    """The unwind info gives a stack that is not the real one."""
+
+
+class Checker:
+    def __init__(self, machine: Machine) -> None:
+        self.instructions = 0
+        self._machine = machine
+        # What each caller will find when its call returns. A tail call changes nothing here.
+        self._callers = [_on_return(machine.registers(), EXIT)]
+        self._after_svc: int | None = None
+        end = CODE + len(machine.image.code)
+        machine.cpu.hook_add(UC_HOOK_CODE, self._step, begin=CODE, end=end)
+
+    def _step(self, _cpu: object, pc: int, *_: object) -> None:
+        machine = self._machine
+        registers = machine.registers()
+        try:
+            if self._after_svc not in (None, pc):
+                self._follow_exception(registers)
+            self._check_walk(registers)
+        except (CheckError, ju.UnwindError) as error:
+            entry = machine.table.lookup(pc)
+            place = entry.owner.name if entry else "the runtime"
+            raise CheckError(f"check failed at {pc - CODE:#x}, in {place}: {error}") from None
+        self.instructions += 1
+
+        word = int.from_bytes(machine.image.code[pc - CODE : pc - CODE + 4], "little")
+        self._after_svc = pc + 4 if word == SVC else None
+        if word & BL_MASK == BL:
+            self._callers.append(_on_return(registers, pc + 4))
+        elif word == RET:
+            self._callers.pop()
+
+    def _check_walk(self, registers: dict[str, int]) -> None:
+        frames = self._machine.walk(registers)
+        next(frames)  # the innermost frame is the processor itself
+        for depth, (frame, truth) in enumerate(zip_longest(frames, reversed(self._callers)), 1):
+            if frame is None or truth is None:
+                raise CheckError(f"the walk and the {len(self._callers)} real callers end apart")
+            _compare(f"frame {depth}", frame.registers, truth)
+
+    def _follow_exception(self, registers: dict[str, int]) -> None:
+        """The runtime has jumped to a landing pad, which must get its frame back as it was."""
+        truth = self._callers.pop()
+        while self._callers and truth["sp"] < registers["sp"]:
+            truth = self._callers.pop()
+        _compare("the landing pad", registers, truth | {"pc": registers["pc"]})
+
+
+def _on_return(registers: Mapping[str, int], return_address: int) -> dict[str, int]:
+    return {"pc": return_address} | {name: registers[name] for name in ("sp", *CALLEE_SAVED)}
+
+
+def _compare(place: str, found: Mapping[str, int], truth: dict[str, int]) -> None:
+    if truth.items() <= found.items():
+        return
+    for name, value in truth.items():
+        if found.get(name) != value:
+            shown = hex(found[name]) if name in found else "unknown"
+            raise CheckError(f"{name} of {place} is really {value:#x}, but unwinds to {shown}")

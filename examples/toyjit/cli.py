@@ -1,0 +1,104 @@
+"""The command line. Status 1 is a wrong program or a failed check, and 2 is usage."""
+
+import argparse
+import sys
+from importlib.util import find_spec
+from itertools import groupby
+from pathlib import Path
+
+import jitunwind as ju
+
+from .codegen import generate
+from .link import Image, link
+from .listing import listing
+from .reader import ProgramError, read
+from .syntax import analyse
+from .values import Objects
+
+BACKTRACE_ENDS = 20  # lines shown at each end of a long backtrace
+
+
+def compile_program(text: str, max_fragment: int | None = None) -> tuple[Image, Objects]:
+    objects = Objects()
+    return link(generate(analyse(read(text)), objects), max_fragment), objects
+
+
+def main(argv: list[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    path = options.program
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        return _fail(2, f"{path}: {error.strerror}")
+    except UnicodeDecodeError:
+        return _fail(2, f"{path}: this is not UTF-8 text; save it as UTF-8")
+    try:
+        image, objects = compile_program(text, options.max_fragment)
+    except ProgramError as error:
+        return _fail(1, f"{path}:{error.line}: {error}")
+    except ju.UnwindError as error:  # keystone is missing, or the code is too large
+        return _fail(2, f"{path}: {error}")
+    if options.dump:
+        print("\n".join(listing(image)))
+        return 0
+    if not find_spec("unicorn"):
+        return _fail(2, "running a program needs Unicorn: pip install unicorn")
+    return _run(path, image, objects, options.check)
+
+
+def _run(path: str, image: Image, objects: Objects, check: bool) -> int:
+    # Only these need Unicorn.
+    from .checker import Checker, CheckError
+    from .machine import Machine
+    from .runtime import RaisedError, Runtime
+
+    machine = Machine(image, objects)
+    if check:
+        Checker(machine)
+    try:
+        Runtime(machine).run()
+    except RaisedError as error:
+        return _fail(1, "\n".join([f"{path}:{error.line}: {error}", *_backtrace(error.backtrace)]))
+    except CheckError as error:
+        return _fail(1, f"{path}: {error}")
+    return 0
+
+
+def _backtrace(names: list[str]) -> list[str]:
+    runs = [(name, len(list(run))) for name, run in groupby(names)]
+    lines = [f"  in {name}" + f" ({count} times)" * (count > 1) for name, count in runs]
+    if len(lines) > 2 * BACKTRACE_ENDS:
+        lines[BACKTRACE_ENDS:-BACKTRACE_ENDS] = ["  ..."]
+    return lines
+
+
+def _fail(status: int, message: str) -> int:
+    sys.stdout.flush()
+    print(message, file=sys.stderr)
+    return status
+
+
+def _size(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive number of bytes, not {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m examples.toyjit", description="Compile Scheme to ARM64, and run it."
+    )
+    parser.add_argument("program", metavar="PROGRAM", help="a file of Scheme")
+    parser.add_argument(
+        "--max-fragment", type=_size, metavar="N", help="cut functions into fragments of N bytes"
+    )
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--check",
+        action="store_true",
+        help="walk the whole stack before every instruction, and fail if it is not the real one",
+    )
+    mode.add_argument(
+        "--dump", action="store_true", help="show the code and its unwind codes, and do not run it"
+    )
+    return parser

@@ -1,0 +1,94 @@
+"""Lays routines out in one image, and takes their unwind info from `close` to `allocate`.
+
+| hot parts | cold parts | runtime stub | call-site tables |
+"""
+
+import struct
+from typing import NamedTuple
+
+import jitunwind as ju
+from jitunwind.asm import Assembler
+
+from .builder import RUNTIME
+from .frame import Routine, emit_body, emit_prolog
+
+# Every fragment repeats the handler's data, so that only says where the routine's table is.
+HANDLER_DATA = struct.Struct("<II")  # the RVA of the table, and its number of call sites
+CALL_SITE = struct.Struct("<II")  # the RVAs of a return address and of its landing pad
+
+
+class Part(NamedTuple):
+    """The hot or the cold part of a routine. Its blocks count from its own start."""
+
+    routine: Routine
+    is_cold: bool
+    start: int
+    blocks: list[ju.Block]
+
+
+class Image(NamedTuple):
+    code: bytes  # starts with the top level
+    parts: list[Part]
+    reserved: int  # the bytes of .xdata, as promised before branches shrank
+
+    @property
+    def blocks(self) -> list[ju.Block]:
+        return [block.shifted(part.start) for part in self.parts for block in part.blocks]
+
+    def function_table(self, base: int) -> ju.FunctionTable:
+        table = ju.FunctionTable("arm64", base=base, size=len(self.code))
+        for part in self.parts:
+            table.add(base + part.start, part.blocks, owner=part.routine)
+        return table
+
+
+def link(routines: list[Routine], max_fragment: int | None = None) -> Image:
+    asm = Assembler("arm64")
+    asm.emit("image:")
+    hot, hot_ends, cold = {}, {}, {}
+    for routine in routines:
+        hot[routine] = emit_prolog(asm, routine)
+        emit_body(asm, hot[routine], routine, routine.hot)
+        hot_ends[routine] = asm.location()
+    for routine, info in hot.items():
+        asm.emit(f"{routine.label}_cold:")
+        emit_body(asm, info, routine, routine.cold)
+        info.close()
+        cold_start = asm.label(f"{routine.label}_cold")
+        cold[routine] = info.hot_cold_split_codes(cold_start, hot_end=hot_ends[routine])
+
+    # The stub leaves sp and lr alone, so it needs no unwind info: a walk takes it for a leaf.
+    asm.emit(f"{RUNTIME}: svc #0; ret")
+    for routine in routines:
+        asm.emit(f"{routine.label}_sites:")
+        for return_address, landing_pad in routine.call_sites:
+            asm.emit(f".word {return_address} - image, {landing_pad} - image")
+
+    # Offsets are still estimates, but the size of the unwind info is settled here. This is when
+    # a JIT asks for the memory that code and tables will share.
+    reserved = 0
+    for routine in routines:
+        _set_handler(asm, hot[routine], routine)
+        for info in (hot[routine], cold[routine]):
+            info.split(max_size=max_fragment)
+            reserved += sum(info.reserve())
+
+    code = asm.finish()  # branches shrink
+
+    parts = []
+    for routine in routines:
+        _set_handler(asm, hot[routine], routine)  # again, now that the offsets are exact
+        start, cold_start = _rva(asm, routine.label), _rva(asm, f"{routine.label}_cold")
+        parts.append(Part(routine, False, start, hot[routine].allocate()))
+        parts.append(Part(routine, True, cold_start, cold[routine].allocate()))
+    return Image(code, parts, reserved)
+
+
+def _set_handler(asm: Assembler, info: ju.UnwindInfo, routine: Routine) -> None:
+    if routine.call_sites:
+        data = HANDLER_DATA.pack(_rva(asm, f"{routine.label}_sites"), len(routine.call_sites))
+        info.set_handler(_rva(asm, RUNTIME), data)
+
+
+def _rva(asm: Assembler, label: str) -> int:
+    return asm.offset(asm.label(label))

@@ -1,0 +1,134 @@
+"""The procedures that the runtime does in Python, and the slow paths of arithmetic."""
+
+import math
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .reader import Symbol
+from .values import MAX_ARGUMENTS, ErrorObject
+
+
+class Vector(NamedTuple):
+    address: int
+    items: Callable[[], list[Any]]
+
+
+class SchemeError(Exception):
+    """Asks the runtime to raise an error object, with a message and any irritants."""
+
+
+def show(value: object, inside: tuple[int, ...] = ()) -> str:
+    match value:
+        case bool():
+            return "#t" if value else "#f"
+        case float() if not math.isfinite(value):
+            return f"{value:+}.0"
+        case float():
+            return repr(value).replace("e+", "e").replace("e-0", "e-")
+        case Symbol(name):
+            return name
+        case ErrorObject(message, irritants):
+            return " ".join([message, *irritants])
+        case Vector(address, items):
+            if address in inside or len(inside) > 100:
+                raise SchemeError("cannot show a vector that is circular or this deep")
+            return f"#({' '.join(show(item, (*inside, address)) for item in items())})"
+        case None:
+            return "#<unspecified>"
+    return str(value)
+
+
+def _print(text: str) -> None:
+    sys.stdout.write(text)
+
+
+def _error(*parts: object) -> None:
+    raise SchemeError(*map(show, parts))
+
+
+def _message(error: object) -> str:
+    if not isinstance(error, ErrorObject):
+        raise SchemeError(f"error-object-message: expected an error, got {show(error)}")
+    return error.message
+
+
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float)
+
+
+def _is_integer(value: object) -> bool:
+    return type(value) is int or (isinstance(value, float) and value.is_integer())
+
+
+def _is_same(a: object, b: object) -> bool:
+    if isinstance(a, Vector) and isinstance(b, Vector):
+        return a.address == b.address
+    return repr(a) == repr(b)  # unlike ==, this keeps 1, 1.0 and #t apart
+
+
+def _divide(a: float, b: float) -> float:
+    if isinstance(a, float) or isinstance(b, float):
+        return a / b if b else a * math.copysign(math.inf, b)
+    if a % b:
+        raise SchemeError(f"/: fractions such as {a}/{b} are not supported")
+    return a // b
+
+
+def _remainder(a: float, b: float) -> float:
+    return abs(a) % abs(b) * (-1 if a < 0 else 1)
+
+
+class Procedure(NamedTuple):
+    run: Callable[..., object]
+    least: int
+    most: int
+
+
+def _numeric(name: str, run: Callable[..., object], count: int, whole: bool = False) -> Procedure:
+    accepts, kind = (_is_integer, "an integer") if whole else (_is_number, "a number")
+
+    def checked(*arguments: object) -> object:
+        for argument in arguments:
+            if not accepts(argument):
+                raise SchemeError(f"{name}: expected {kind}, got {show(argument)}")
+        try:
+            return run(*arguments)
+        except ZeroDivisionError:
+            raise SchemeError(f"{name}: division by zero") from None
+
+    return Procedure(checked, count, count)
+
+
+_OPERATORS = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": _divide,
+    "<": operator.lt,
+    ">": operator.gt,
+    "=": operator.eq,
+    "<=": operator.le,
+    ">=": operator.ge,
+}
+
+PROCEDURES = {
+    **{name: _numeric(name, run, 2) for name, run in _OPERATORS.items()},
+    "quotient": _numeric("quotient", lambda a, b: (a - _remainder(a, b)) // b, 2, whole=True),
+    "remainder": _numeric("remainder", _remainder, 2, whole=True),
+    "modulo": _numeric("modulo", operator.mod, 2, whole=True),
+    "abs": _numeric("abs", abs, 1),
+    "zero?": _numeric("zero?", lambda n: n == 0, 1),
+    "eq?": Procedure(_is_same, 2, 2),
+    "eqv?": Procedure(_is_same, 2, 2),
+    "number?": Procedure(_is_number, 1, 1),
+    "integer?": Procedure(_is_integer, 1, 1),
+    "string?": Procedure(lambda value: isinstance(value, str), 1, 1),
+    "symbol?": Procedure(lambda value: isinstance(value, Symbol), 1, 1),
+    "error-object?": Procedure(lambda value: isinstance(value, ErrorObject), 1, 1),
+    "error-object-message": Procedure(_message, 1, 1),
+    "error": Procedure(_error, 1, MAX_ARGUMENTS),
+    "display": Procedure(lambda value: _print(show(value)), 1, 1),
+    "newline": Procedure(lambda: _print("\n"), 0, 0),
+}
