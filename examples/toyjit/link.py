@@ -54,8 +54,8 @@ def link(routines: list[Routine], max_fragment: int | None = None) -> Image:
         asm.emit(f"{routine.label}_cold:")
         emit_body(asm, info, routine, routine.cold)
         info.close()
-        cold_start = asm.label(f"{routine.label}_cold")
-        cold[routine] = info.hot_cold_split_codes(cold_start, hot_end=hot_ends[routine])
+        cut = asm.label(f"{routine.label}_cold")
+        cold[routine] = info.hot_cold_split_codes(cut, hot_end=hot_ends[routine])
 
     # The stub leaves sp and lr alone, so it needs no unwind info: a walk takes it for a leaf.
     asm.emit(f"{RUNTIME}: svc #0; ret")

@@ -4,7 +4,15 @@ import ctypes
 import struct
 from collections.abc import Iterator, Mapping
 
-from unicorn import UC_ARCH_ARM64, UC_MODE_ARM, UC_PROT_ALL, Uc, arm64_const
+from unicorn import (
+    UC_ARCH_ARM64,
+    UC_MODE_ARM,
+    UC_PROT_EXEC,
+    UC_PROT_READ,
+    UC_PROT_WRITE,
+    Uc,
+    arm64_const,
+)
 
 import jitunwind as ju
 
@@ -35,12 +43,18 @@ class Machine:
         self.objects = objects
         self.table = image.function_table(CODE)
         self.cpu = Uc(UC_ARCH_ARM64, UC_MODE_ARM)
-        areas = {EXIT: 4, DATA: values.DATA_SIZE, HEAP: HEAP_SIZE, CODE: len(image.code)}
-        for address, size in areas.items():
-            self.cpu.mem_map(address, size + -size % 4096)
+        executable, writable = UC_PROT_READ | UC_PROT_EXEC, UC_PROT_READ | UC_PROT_WRITE
+        for address, size, access in [
+            (EXIT, 4, executable),
+            (CODE, len(image.code), executable),
+            (DATA, values.DATA_SIZE, writable),
+            (HEAP, HEAP_SIZE, writable),
+        ]:
+            self.cpu.mem_map(address, size + -size % 4096, access)
         # The stack is our own buffer, which is far quicker to read than through `mem_read`.
-        self._stack = ctypes.create_string_buffer(STACK_SIZE)
-        self.cpu.mem_map_ptr(STACK, STACK_SIZE, UC_PROT_ALL, ctypes.addressof(self._stack))
+        stack = ctypes.create_string_buffer(STACK_SIZE)
+        self._stack = memoryview(stack)
+        self.cpu.mem_map_ptr(STACK, STACK_SIZE, writable, ctypes.addressof(stack))
         self.cpu.mem_write(CODE, image.code)
         self.store(DATA + values.STACK_LIMIT, STACK + 4096)  # a prolog saves before it checks
         self.store(DATA + values.HEAP_NEXT, HEAP)
@@ -64,7 +78,7 @@ class Machine:
     def walk(self, registers: Mapping[str, int]) -> Iterator[ju.Frame]:
         return ju.walk(self.table, registers, self._read_stack)
 
-    def _read_stack(self, address: int, size: int) -> bytes | None:
+    def _read_stack(self, address: int, size: int) -> memoryview | None:
         start = address - STACK
         return self._stack[start : start + size] if start >= 0 else None
 

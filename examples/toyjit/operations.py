@@ -13,6 +13,7 @@ from .values import (
 )
 
 FLOAT_ARITHMETIC = {"+": "fadd", "-": "fsub", "*": "fmul"}
+DIVISIONS = ("quotient", "remainder", "modulo")
 INTEGER_CONDITIONS = {"<": "lt", ">": "gt", "=": "eq", "<=": "le", ">=": "ge"}
 FLOAT_CONDITIONS = INTEGER_CONDITIONS | {"<": "mi", "<=": "ls"}  # false for a NaN
 
@@ -53,7 +54,7 @@ def primitive(code: Builder, name: str, homes: list[Home], line: int) -> str:
         _boolean(code, FLOAT_CONDITIONS[name])
         return "x0"
     pass_arguments(code, homes, line)
-    if name in FLOAT_ARITHMETIC or name in INTEGER_CONDITIONS:
+    if name in (*FLOAT_ARITHMETIC, *DIVISIONS, *INTEGER_CONDITIONS):
         _integer_operation(code, name, line)
     elif name in ("vector-length", "vector-ref", "vector-set!"):
         _vector_operation(code, name, line)
@@ -115,13 +116,16 @@ def _integer_operation(code: Builder, name: str, line: int) -> None:
     if name in INTEGER_CONDITIONS:
         code.emit("cmp x0, x1")
         _boolean(code, INTEGER_CONDITIONS[name])
+    elif name in DIVISIONS:  # negative operands and a zero divisor take the slow path
+        code.emit("cmp x0, #0", "ccmp x1, #0, #4, ge", f"b.le {slow}", "sdiv x9, x0, x1")
+        code.emit(f"lsl x0, x9, #{TAG_BITS}" if name == "quotient" else "msub x0, x9, x1, x0")
     elif name == "*":
         code.emit(f"asr x10, x1, #{TAG_BITS}", "mul x9, x0, x10", "smulh x10, x0, x10")
         code.emit("cmp x10, x9, asr #63", f"b.ne {slow}", "mov x0, x9")
     else:
         code.emit(f"{'adds' if name == '+' else 'subs'} x9, x0, x1", f"b.vs {slow}", "mov x0, x9")
     code.emit(f"{done}:")
-    with code.cold(slow):  # boxed floats, overflow, or a wrong type
+    with code.cold(slow):  # such as boxed floats, overflow, or a wrong type
         code.request(name, 2, line)
         code.emit(f"b {done}")
 

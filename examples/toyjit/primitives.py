@@ -119,7 +119,6 @@ PROCEDURES = {
     "remainder": _numeric("remainder", _remainder, 2, whole=True),
     "modulo": _numeric("modulo", operator.mod, 2, whole=True),
     "abs": _numeric("abs", abs, 1),
-    "zero?": _numeric("zero?", lambda n: n == 0, 1),
     "eq?": Procedure(_is_same, 2, 2),
     "eqv?": Procedure(_is_same, 2, 2),
     "number?": Procedure(_is_number, 1, 1),

@@ -18,7 +18,7 @@ ARITIES = {
     **{name: (procedure.least, procedure.most) for name, procedure in PROCEDURES.items()},
     **{name: (0 if name in ("+", "*") else 1, MAX_ARGUMENTS) for name in ARITHMETIC},
     **dict.fromkeys(COMPARISONS, (2, MAX_ARGUMENTS)),
-    **dict.fromkeys(("not", "raise", "vector-length"), (1, 1)),
+    **dict.fromkeys(("not", "zero?", "raise", "vector-length"), (1, 1)),
     "make-vector": (1, 2),
     "vector-ref": (2, 2),
     "vector-set!": (3, 3),
@@ -257,6 +257,8 @@ def _call(function: Function, arguments: list[Node], line: int) -> Node:
 def _primitive(name: str, arguments: list[Node], line: int) -> Node:
     if name == "not":
         return If(arguments[0], Constant(False), Constant(True))
+    if name == "zero?":
+        return Primitive("=", [arguments[0], Constant(0)], line)
     if name == "make-vector" and len(arguments) == 1:
         arguments.append(Constant(0))
     if name in ARITHMETIC:
