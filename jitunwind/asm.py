@@ -79,7 +79,7 @@ class Assembler:
         """The bytes between two present offsets. A branch that is read alone keeps its size."""
         if self._code is not None:
             return self._code[start:end]
-        self._section.pin(start, end)
+        self._section.pin(start, min(end, len(self._section.data)))
         return bytes(self._section.data[start:end])
 
     def cuts(self, start: Mark, end: Mark, /) -> Sequence[Mark]:

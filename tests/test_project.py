@@ -70,7 +70,9 @@ def public_names(module_name):
             yield f"{module_name}.{name}{signature(value)}"
             continue
         yield f"{module_name}.{name}"
-        for member, definition in sorted(vars(value).items()):
+        ours = [base for base in value.__mro__[::-1] if base.__module__.startswith("jitunwind")]
+        members = {member: it for base in ours for member, it in vars(base).items()}
+        for member, definition in sorted(members.items()):
             if member == "__init__" and name not in ("Emitter", "UnwindFragmentInfo"):
                 yield f"{module_name}.{name}{signature(definition)}"
             elif not member.startswith("_"):

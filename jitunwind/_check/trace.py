@@ -6,21 +6,25 @@ Errors count their offset from the start of the trace.
 """
 
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import takewhile
 
-from jitunwind._arch import ARM, Architecture
+import numpy as np
+from numpy.typing import NDArray
+
+from jitunwind._arch import ARM, ARM64, Architecture
 from jitunwind._check.disassemble import disassemble, each_instruction, instruction_bytes
 from jitunwind._check.effect import NOP, Context
 from jitunwind._check.frame import MOVES_SP, FrameState, Line, check_balance
 from jitunwind._check.instruction import Instruction
 from jitunwind._errors import UnwindError
-from jitunwind._format.codes import code_for, decode_code, resolve
+from jitunwind._format.codes import code_for, decode_code, join, resolve
 from jitunwind._format.plan import MAX_CODE_BYTES
-from jitunwind._model import Code, Step
+from jitunwind._model import ALWAYS, Code, Step
 
 _CACHE_SIZE = 1 << 14
 _LEAVES = ("leave", "jump")
+_PLAIN_BRANCHES = {(ARM64, 4): b"\0\0\0\x14", (ARM, 2): b"\xfe\xe7", (ARM, 4): b"\xff\xf7\xfe\xbf"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +35,14 @@ class Trace:
     length: int = 0
     returned: bool = False  # its last instruction leaves the function
     ended: bool = False  # it has its end code
+    in_epilog: bool = False
+    condition: int = ALWAYS
+    governed: int = 0  # how many instructions the epilog's IT block has for it
+
+    @cached_property
+    def buffer(self) -> NDArray[np.uint8]:
+        """The codes' bytes in execution order, for every function that has this trace."""
+        return np.frombuffer(join(self.codes), np.uint8)
 
 
 @cache
@@ -39,8 +51,9 @@ def begin_prolog(arch: Architecture) -> Trace:
 
 
 @lru_cache(maxsize=_CACHE_SIZE)
-def begin_epilog(prolog: Trace) -> Trace:
-    return Trace(Context(prolog.context.arch, prolog.context.frame, in_epilog=True))
+def begin_epilog(prolog: Trace, condition: int = ALWAYS, governed: int = 0) -> Trace:
+    context = Context(prolog.context.arch, prolog.context.frame, in_epilog=True)
+    return Trace(context, in_epilog=True, condition=condition, governed=governed)
 
 
 @lru_cache(maxsize=_CACHE_SIZE)
@@ -58,6 +71,9 @@ def extend(trace: Trace, raw: bytes, written: bytes | None) -> Trace:
         if written is not None:
             extended = _hold(extended, code, written)
         _check_save_next(extended)
+        count = sum(code.opsize > 0 for code in extended.codes) if extended.ended else 0
+        if count and trace.governed not in (0, count):
+            raise UnwindError("a conditional epilog must end where its IT block does", offset=0)
         return extended
     except UnwindError as error:
         offset = trace.length if error.offset is None else error.offset
@@ -93,6 +109,10 @@ def checked_end(trace: Trace, following: bytes) -> Trace:
     """End an epilog with the instruction that follows its last code."""
     arch = trace.context.arch
     written = b"" if trace.returned else instruction_bytes(arch, following)
+    # Every tail call has other bytes, and they should all share one trace.
+    plain = _PLAIN_BRANCHES.get((arch, len(written)))
+    if plain and disassemble(arch, written).flow == "jump":
+        written = plain
     end = _end_code(arch, len(written)) if len(written) in (2, 4) else arch.end
     return extend(trace, end, written)
 

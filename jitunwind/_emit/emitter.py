@@ -12,7 +12,8 @@ class Emitter(Protocol[Mark]):
     """A stream of machine code whose places are opaque marks.
 
     Offsets may be estimates until `UnwindInfo.allocate`. After `UnwindInfo.reserve`, the distance
-    between two marks may shrink but never grow.
+    between two marks may shrink but never grow. No offset changes in the middle of a prolog or
+    an epilog.
     """
 
     def location(self) -> Mark:
@@ -25,7 +26,10 @@ class Emitter(Protocol[Mark]):
         """Whether every distance between two marks is now exact."""
 
     def read(self, start: int, end: int, /) -> bytes:
-        """The bytes between two present offsets. Branch targets need not be final."""
+        """The bytes between two present offsets, or fewer where the code ends.
+
+        Branch targets need not be final.
+        """
 
     def cuts(self, start: Mark, end: Mark, /) -> Sequence[Mark]:
         """The places between two marks where a fragment may begin, in ascending order.

@@ -1,49 +1,29 @@
 """One stretch of a function that gets one block."""
 
-from collections.abc import Sequence
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jitunwind._arch import ARM
-from jitunwind._emit.emitter import Emitter
-from jitunwind._emit.recorder import EpilogSite, Recorder
+from jitunwind._emit.forms import form_of
 from jitunwind._errors import UnwindError
 from jitunwind._format.block import Block
-from jitunwind._format.plan import Form, Shape, plan, stamp_packed, stamp_xdata
+from jitunwind._format.plan import Form, stamp
 from jitunwind._format.thumb import instruction_size
 
-
-def require_final(emitter: Emitter[Any], start: Any, end: Any) -> None:
-    if not emitter.is_final(start, end):
-        raise UnwindError(
-            "allocate needs final offsets, but branches may still shrink: finish first"
-        )
+if TYPE_CHECKING:
+    from jitunwind._emit.info import UnwindInfo
 
 
 class UnwindFragmentInfo:
     """A fragment with its epilogs (C++: `UnwindFragmentInfo`). `UnwindInfo` creates these."""
 
-    def __init__(
-        self,
-        recorder: Recorder,
-        compact: bool,
-        origin: Any,
-        start: Any,
-        end: Any,
-        epilogs: Sequence[EpilogSite],
-        phantoms: int,
-        before_cold: bool,
-    ) -> None:
-        self._recorder = recorder
-        self._compact = compact
-        self._origin = origin
-        self._start = start
-        self._end = end
-        self._epilogs = epilogs
-        self._phantoms = phantoms
-        self._before_cold = before_cold
+    def __init__(self, info: UnwindInfo, start: Any, end: Any, epilogs: slice) -> None:
+        self._info, self._start, self._end = info, start, end
+        self._epilogs, self._marks = info._epilogs[epilogs], info._epilog_marks[epilogs]
+        self._phantoms = info._phantoms + (start is not info._start)
         self._form: Form | None = None
         self._reserved_length = 0
 
@@ -74,91 +54,70 @@ class UnwindFragmentInfo:
     def reserve(self) -> int:
         """Merge the codes, fix the form and return its size (C++: `Reserve`, `MergeCodes`)."""
         form = self._form or self._freeze(self._plan())
-        return form.size and form.size + len(self._recorder.handler)
+        return form.size and form.size + len(self._info._handler)
 
     def allocate(self) -> Block:
         """The block, from the final offsets (C++: `Allocate`, `Finalize`)."""
-        recorder = self._recorder
-        require_final(recorder.emitter, self._origin, self._end)
+        info = self._info
+        info._require_final()
         form = self._form or self._freeze(self._plan())
-        arch, offset = recorder.arch, recorder.emitter.offset
-        origin, start, end = offset(self._origin), offset(self._start), offset(self._end)
-        starts = [offset(epilog.mark) - start for epilog in self._epilogs]
+        offset = info._emitter.offset
+        origin, start, end = offset(info._start), offset(self._start), offset(self._end)
+        starts = [offset(mark) - start for mark in self._marks]
         if cause := self._broken_plan(form, start, end - start, starts):
             raise UnwindError(cause, offset=start - origin)
-        if not form.codes:
-            word = stamp_packed(arch, form, end - start)
-            return Block(arch.name, start - origin, end - origin, packed=word)
-        xdata = stamp_xdata(arch, form, end - start, starts, recorder.handler)
-        return Block(arch.name, start - origin, end - origin, xdata=xdata)
+        return stamp(info._arch, form, start - origin, end - origin, starts, info._handler)
 
     def _offset(self, mark: Any) -> int:
-        emitter = self._recorder.emitter
-        return emitter.offset(mark) - emitter.offset(self._origin)
-
-    def _shape(self, ends_in_epilog: bool = False, packable: bool = False) -> Shape:
-        recorder = self._recorder
-        codes = recorder.codes
-        epilogs = tuple([(codes(site.first, site.last), site.condition) for site in self._epilogs])
-        prolog = codes(0, recorder.prolog_size)
-        return Shape(
-            recorder.arch, self._compact, prolog, self._phantoms, epilogs, ends_in_epilog, packable
-        )
+        emitter = self._info._emitter
+        return emitter.offset(mark) - emitter.offset(self._info._start)
 
     def _plan(self) -> tuple[Form, int]:
         """The form, and the length that it was chosen for."""
-        recorder = self._recorder
-        arch, offset = recorder.arch, recorder.emitter.offset
+        info, epilogs = self._info, self._epilogs
+        arch, offset = info._arch, info._emitter.offset
         end = offset(self._end)
         length = end - offset(self._start)
-        ends_in_epilog = False
-        # CoreCLR does not see that the last epilog of a hot part ends its fragment.
-        if len(self._epilogs) == 1 and (self._compact or not self._before_cold):
-            ends_in_epilog = offset(self._epilogs[0].mark) + self._epilogs[0].length == end
-        packable = length <= arch.max_packed_length and not recorder.handler
+        at_end = len(epilogs) == 1 and offset(self._marks[0]) + epilogs[0].length == end
+        if info._layout == "coreclr" and info._has_cold_part and self._end is info._end:
+            at_end = False  # CoreCLR does not see that the last epilog of a hot part ends it
+        packable = length <= arch.max_packed_length and not info._handler
         try:
             if length > arch.max_length:
                 raise UnwindError(
-                    f"a fragment holds at most {arch.max_length:#x} bytes, not {length:#x}: "
-                    "split it, at a place that the emitter allows"
+                    f"a fragment holds at most {arch.max_length:#x} bytes, not {length:#x}, "
+                    "and the emitter allows no cut in it"
                 )
-            return plan(self._shape(ends_in_epilog, packable)), length
+            form = form_of(info._prolog, epilogs, info._layout, self._phantoms, at_end, packable)
         except UnwindError as error:
             raise UnwindError(error.cause, offset=self.start) from None
+        return form, length
 
     def _freeze(self, planned: tuple[Form, int]) -> Form:
         self._form, self._reserved_length = planned
-        self._recorder.reserved = True
+        self._info._reserved = True
         return self._form
 
     def _broken_plan(self, form: Form, start: int, length: int, starts: list[int]) -> str | None:
         """How the final offsets contradict what `reserve` relied on."""
-        recorder = self._recorder
-        unit = recorder.arch.unit
+        info = self._info
+        unit = info._arch.unit
         if length > self._reserved_length:
             return f"the fragment grew from {self._reserved_length} to {length} bytes after reserve"
         if length <= 0 or length % unit:
             return f"the fragment shrank to {length} bytes, which no block can describe"
-        used = 0 if self._phantoms else recorder.prolog.length
-        for site, at in zip(self._epilogs, starts, strict=True):
+        used = 0 if self._phantoms else info._prolog.length
+        for epilog, at in zip(self._epilogs, starts, strict=True):
             if at < used or at % unit:
                 return f"the epilog at {at:#x} has moved into the prolog or epilog before it"
-            used = at + site.length
-            if (
-                recorder.check
-                and recorder.arch is ARM
-                and not self._keeps_its_ending(site, start + at)
-            ):
-                return f"the branch that ends the epilog at {at:#x} changed its size"
+            used = at + epilog.length
+            # A wide tail branch that was narrowed would pull the next instruction into its epilog.
+            if info._check and epilog.codes[-1].name == "end_nop_w":
+                branch = info._emitter.read(start + used - 4, start + used - 2)
+                if len(branch) < 2 or instruction_size(branch) != 4:
+                    return f"the branch that ends the epilog at {at:#x} changed its size"
         if used > length:
             return "a prolog or an epilog shrank after its codes were added"
         if starts and not form.scopes and used != length:
             return "the epilog no longer ends the fragment, as it did at reserve"
         return None
-
-    def _keeps_its_ending(self, site: EpilogSite, start: int) -> bool:
-        """A wide tail branch that was narrowed would pull the next instruction into its epilog."""
-        if self._recorder.codes(site.last - 1, site.last) != b"\xfe":
-            return True
-        end = start + site.length
-        return instruction_size(self._recorder.emitter.read(end - 4, end - 2)) == 4

@@ -1,84 +1,60 @@
 """The object that a JIT's emitter talks to."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from copy import copy
 from itertools import pairwise
 from typing import Any
 
-from jitunwind._arch import ARM, architecture
-from jitunwind._emit.emitter import Emitter
-from jitunwind._emit.fragment import UnwindFragmentInfo, require_final
-from jitunwind._emit.recorder import EpilogSite, Recorder
+from jitunwind._arch import ARM
+from jitunwind._emit.emitter import CodeBuffer
+from jitunwind._emit.forms import form_of, shape_of
+from jitunwind._emit.fragment import UnwindFragmentInfo
+from jitunwind._emit.recorder import Recorder
 from jitunwind._errors import UnwindError
 from jitunwind._format.block import Block
-from jitunwind._format.plan import MAX_CODE_BYTES
+from jitunwind._format.plan import MAX_CODE_BYTES, stamp
 from jitunwind._format.split import Splitter
 from jitunwind._format.thumb import pending_conditions
 
 
-class UnwindInfo:
+class UnwindInfo(Recorder):
     """The unwind info of one function or funclet, from the emitter's present location.
 
     C++: `UnwindInfo`, with `InitUnwindInfo`. A call that raises leaves it as it was.
     """
 
-    def __init__(
-        self, arch: str, emitter: Emitter[Any], *, layout: str = "compact", check: bool = True
-    ) -> None:
-        if layout not in ("compact", "coreclr"):
-            raise UnwindError(f"unknown layout {layout!r}: use 'compact' or 'coreclr'")
-        if isinstance(emitter, type) or not hasattr(emitter, "is_final"):
-            raise UnwindError(f"this {type(emitter).__name__} is not an Emitter: try CodeBuffer()")
-        self._recorder = Recorder(architecture(arch), emitter, check)
-        self._compact = layout == "compact"
-        self._start = self._recorder.start
-        self._end: Any = None
-        self._epilogs = self._recorder.epilogs
-        self._phantoms = 0
-        self._has_cold_part = False
-        self._max_size: int | None = None
-        self._fragments: list[UnwindFragmentInfo] = []
-
-    def add_code(self, code: bytes, /) -> None:
-        """Describe the prolog or epilog instruction that was just written (C++: `AddCode`)."""
-        self._recorder.add_code(code)
-
-    def infer_codes(self) -> None:
-        """Describe every instruction written since the last code, or since `add_epilog`."""
-        self._recorder.infer_codes()
-
-    def add_epilog(self, *, condition: str | None = None) -> None:
-        """Start an epilog at the present location (C++: `AddEpilog`).
-
-        A conditional Thumb epilog starts after its IT instruction, and names its `condition`.
-        """
-        self._recorder.add_epilog(condition)
+    # Most functions keep these values, so they cost nothing to set up.
+    _handler = b""
+    _phantoms = 0
+    _has_cold_part = False
+    _parts: list["UnwindInfo"] | None = None  # hot and cold, which share the handler
+    _max_size: int | None = None
+    _fragments: Sequence[UnwindFragmentInfo] = ()
+    _reserved = False
 
     def set_handler(self, rva: int, data: bytes = b"") -> None:
         """Give every fragment of the function, hot or cold, an exception handler and its data.
 
         After `reserve`, it may be called again with the final values, if the size is the same.
         """
-        recorder = self._recorder
         if not isinstance(rva, int) or not 0 <= rva < 1 << 32:
             raise UnwindError(f"a handler's RVA has 32 bits, which {rva!r} does not")
-        rva |= recorder.arch.thumb_bit
-        if rva % recorder.arch.unit != recorder.arch.thumb_bit:
+        rva |= self._arch.thumb_bit
+        if rva % self._arch.unit != self._arch.thumb_bit:
             raise UnwindError(f"the handler's RVA {rva:#x} is not a multiple of 4")
         if not isinstance(data, bytes | bytearray | memoryview):
             raise UnwindError(f"handler data must be bytes, not {type(data).__name__}")
         handler = rva.to_bytes(4, "little") + bytes(data)
         handler += bytes(-len(handler) % 4)
-        if recorder.reserved and len(handler) != len(recorder.handler):
+        parts = self._parts or [self]
+        if any(part._reserved for part in parts) and len(handler) != len(self._handler):
             raise UnwindError(
                 f"the handler and its data take {len(handler)} bytes, "
-                f"but {len(recorder.handler)} were reserved"
+                f"but {len(self._handler)} were reserved"
             )
-        recorder.handler = handler
-
-    def close(self) -> None:
-        """End the function at the present location."""
-        self._end = self._recorder.close()
+        for part in parts:
+            part._handler = handler
 
     def hot_cold_split_codes(self, location: Any, *, hot_end: Any = None) -> "UnwindInfo":
         """Hand the code from `location` on to a new, cold `UnwindInfo` (C++: `HotColdSplitCodes`).
@@ -87,7 +63,7 @@ class UnwindInfo:
         """
         self._require_unreserved("hot_cold_split_codes")
         hot_end = location if hot_end is None else hot_end
-        offset = self._recorder.emitter.offset
+        offset = self._emitter.offset
         splitter, start = self._splitter(), offset(self._start)
         for at in (offset(hot_end), offset(location)):
             if not start < at < offset(self._end):
@@ -102,11 +78,13 @@ class UnwindInfo:
             cause = "hot_end must come before the cold part, with no epilog between them"
             raise UnwindError(cause, offset=offset(hot_end) - start)
 
+        self._parts, self._fragments = self._parts or [self], ()
         cold = copy(self)
-        cold._fragments, self._fragments = [], []
-        cold._start, cold._epilogs = location, self._epilogs[first_cold:]
-        cold._phantoms += 1
-        self._end, self._epilogs, self._has_cold_part = hot_end, self._epilogs[:hot_count], True
+        self._parts.append(cold)
+        cold._start, cold._phantoms = location, self._phantoms + 1
+        self._end, self._has_cold_part = hot_end, True
+        for part, kept in ((cold, slice(first_cold, None)), (self, slice(first_cold))):
+            part._epilogs, part._epilog_marks = part._epilogs[kept], part._epilog_marks[kept]
         return cold
 
     def split(self, *, max_size: int | None = None) -> None:
@@ -125,15 +103,18 @@ class UnwindInfo:
 
         From here on, distances in the emitter may shrink but not grow.
         """
-        self._freeze("reserve")
-        return [fragment.reserve() for fragment in self._fragments]
+        self._require_closed("reserve")
+        return [fragment.reserve() for fragment in self._frozen_fragments()]
 
     def allocate(self) -> list[Block]:
         """The final blocks, of exactly the reserved sizes (C++: `Allocate`)."""
-        self._require_closed("allocate")
-        require_final(self._recorder.emitter, self._start, self._end)
-        self._freeze("allocate")
-        return [fragment.allocate() for fragment in self._fragments]
+        # Only finished bytes are sure not to have moved since their codes were added.
+        is_plain = type(self._emitter) is CodeBuffer and not (self._fragments or self._parts)
+        if is_plain and self._closed and (block := self._only_block()):
+            self._reserved = True
+            return [block]
+        self._require_final()
+        return [fragment.allocate() for fragment in self._frozen_fragments()]
 
     @property
     def fragments(self) -> tuple[UnwindFragmentInfo, ...]:
@@ -142,63 +123,77 @@ class UnwindInfo:
         self._fragments = self._fragments or self._cut(self._max_size)
         return tuple(self._fragments)
 
+    def _only_block(self) -> Block | None:
+        """The short way for an unsplit function in a `CodeBuffer`, whose marks are its offsets."""
+        arch, epilogs, start = self._arch, self._epilogs, self._start
+        length = self._end - start
+        starts = [mark - start for mark in self._epilog_marks] if start else self._epilog_marks
+        at_end = len(starts) == 1 and starts[0] + epilogs[0].length == length
+        packable = length <= arch.max_packed_length and not self._handler
+        if length > arch.max_length:
+            return None
+        try:
+            form = form_of(self._prolog, epilogs, self._layout, 0, at_end, packable)
+        except UnwindError:
+            return None  # it needs a split
+        return stamp(arch, form, 0, length, starts, self._handler)
+
     def _require_closed(self, name: str) -> None:
-        if not self._recorder.closed:
+        if not self._closed:
             raise UnwindError(f"{name} needs the function's end: call close after its last byte")
 
     def _require_unreserved(self, name: str) -> None:
         self._require_closed(name)
-        if any(fragment._form for fragment in self._fragments):
+        if self._reserved:
             raise UnwindError(f"{name} must come before reserve")
 
-    def _freeze(self, name: str) -> None:
-        self._require_closed(name)
+    def _require_final(self) -> None:
+        self._require_closed("allocate")
+        if not self._emitter.is_final(self._start, self._end):
+            raise UnwindError(
+                "allocate needs final offsets, but some may still shrink: finish first"
+            )
+
+    def _frozen_fragments(self) -> Sequence[UnwindFragmentInfo]:
         fragments = self._fragments or self._cut(self._max_size)
         # Planning can fail, so nothing is frozen until all of it is done.
         plans = [(fragment, fragment._plan()) for fragment in fragments if not fragment._form]
         for fragment, planned in plans:
             fragment._freeze(planned)
         self._fragments = fragments
+        return fragments
 
     def _cut(self, max_size: int | None) -> list[UnwindFragmentInfo]:
-        recorder = self._recorder
-        offset, arch = recorder.emitter.offset, recorder.arch
+        offset, arch = self._emitter.offset, self._arch
         limit = min(max_size or arch.max_length, arch.max_length)
-        code_bytes = self._epilogs[-1].last + self._phantoms if self._epilogs else 0
-        surely_fit = min(arch.scope_index.limit, MAX_CODE_BYTES)
-        if offset(self._end) - offset(self._start) <= limit and code_bytes < surely_fit:
-            return [self._fragment(self._start, self._end, self._epilogs)]
+        code_bytes = sum([len(trace.buffer) for trace in (self._prolog, *self._epilogs)])
+        fits = code_bytes + self._phantoms < min(arch.scope_index.limit, MAX_CODE_BYTES)
+        if fits and offset(self._end) - offset(self._start) <= limit:
+            return [UnwindFragmentInfo(self, self._start, self._end, slice(None))]
         marks = [self._start, *self._splitter().cuts(limit), self._end]
         counts = [self._epilogs_before(mark) for mark in marks]
         return [
-            self._fragment(start, end, self._epilogs[first:last])
+            UnwindFragmentInfo(self, start, end, slice(first, last))
             for (start, first), (end, last) in pairwise(zip(marks, counts, strict=True))
         ]
 
-    def _fragment(self, start: Any, end: Any, epilogs: list[EpilogSite]) -> UnwindFragmentInfo:
-        phantoms = self._phantoms + (start is not self._start)
-        before_cold = self._has_cold_part and end is self._end
-        return UnwindFragmentInfo(
-            self._recorder, self._compact, self._start, start, end, epilogs, phantoms, before_cold
-        )
-
     def _epilogs_before(self, mark: Any) -> int:
-        offset = self._recorder.emitter.offset
-        return bisect_left(self._epilogs, offset(mark), key=lambda site: offset(site.mark))
+        offset = self._emitter.offset
+        return bisect_left(self._epilog_marks, offset(mark), key=offset)
 
     def _splitter(self) -> Splitter[Any]:
-        recorder = self._recorder
-        emitter, arch = recorder.emitter, recorder.arch
+        emitter, arch = self._emitter, self._arch
         start = emitter.offset(self._start)
-        spans = [(start, start + (0 if self._phantoms else recorder.prolog.length))]
-        spans += [(at := emitter.offset(site.mark), at + site.length) for site in self._epilogs]
+        spans = [(start, start + (0 if self._phantoms else self._prolog.length))]
+        for at, epilog in zip(map(emitter.offset, self._epilog_marks), self._epilogs, strict=True):
+            spans.append((at, at + epilog.length))
 
         def is_boundary(floor: int, offset: int) -> bool:
             if (offset - start) % arch.unit:
                 return False
             return arch is not ARM or pending_conditions(emitter.read, floor, offset) == ()
 
-        shape = self._fragment(self._start, self._end, self._epilogs)._shape()
+        shape = shape_of(self._prolog, self._epilogs, self._layout, self._phantoms)
         places = emitter.cuts(self._start, self._end)
         return Splitter(
             shape, spans, emitter.offset(self._end), places, emitter.offset, is_boundary

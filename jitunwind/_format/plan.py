@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jitunwind._arch import Architecture, base
 from jitunwind._errors import UnwindError
+from jitunwind._format.block import Block, unchecked_block
 from jitunwind._format.codes import END_C, join, resolve, scan
 from jitunwind._format.merge import Pool, compact_merges, merge_like_coreclr
 from jitunwind._format.packed import pack
@@ -14,7 +15,9 @@ from jitunwind._model import ALWAYS
 
 MAX_CODE_BYTES = 4 * base.EXTENDED_WORDS.limit
 MAX_EPILOGS = base.EXTENDED_EPILOGS.limit
-_MAX_CACHED_EPILOGS = 32
+MAX_CACHED_EPILOGS = 32
+_HAS_HANDLER = base.HAS_HANDLER.put(1)
+_PACKED_LENGTH = base.PACKED_LENGTH.shift
 
 
 class Shape(NamedTuple):
@@ -41,7 +44,7 @@ class Form(NamedTuple):
 
 def plan(shape: Shape) -> Form:
     """The form of a fragment, or an error if a field would overflow."""
-    return _plan(shape) if len(shape.epilogs) > _MAX_CACHED_EPILOGS else _cached_plan(shape)
+    return _plan(shape) if len(shape.epilogs) > MAX_CACHED_EPILOGS else _cached_plan(shape)
 
 
 def _plan(shape: Shape) -> Form:
@@ -107,16 +110,17 @@ def _lay_out(shape: Shape, pool: Pool, implicit_epilog: bool) -> Form:
     return Form(header, (), scopes, codes, size)
 
 
-def stamp_packed(arch: Architecture, form: Form, length: int) -> int:
-    return form.header | length // arch.unit << base.PACKED_LENGTH.shift
-
-
-def stamp_xdata(
-    arch: Architecture, form: Form, length: int, epilog_starts: Sequence[int], handler: bytes
-) -> bytes:
-    """The final block. `handler` is its address and its padded data, or empty."""
+def stamp(
+    arch: Architecture, form: Form, start: int, end: int, epilogs: Sequence[int], handler: bytes
+) -> Block:
+    """The final block, given where its epilogs start. `handler` is its address and padded data."""
     unit = arch.unit
-    header = form.header | length // unit | (base.HAS_HANDLER.put(1) if handler else 0)
-    scopes = [word | start // unit for word, start in zip(form.scopes, epilog_starts, strict=False)]
-    words = [header, *form.extension, *scopes]
-    return struct.pack(f"<{len(words)}I", *words) + form.codes + handler
+    header, extension, scopes, codes, _ = form
+    length = (end - start) // unit
+    if not codes:
+        return unchecked_block(arch.name, start, end, None, header | length << _PACKED_LENGTH)
+    words = [header | length | (_HAS_HANDLER if handler else 0), *extension]
+    if scopes:
+        words += [scope | at // unit for scope, at in zip(scopes, epilogs, strict=True)]
+    xdata = struct.pack(f"<{len(words)}I", *words) + codes + handler
+    return unchecked_block(arch.name, start, end, xdata, None)

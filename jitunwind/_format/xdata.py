@@ -1,6 +1,7 @@
 """Reads an `.xdata` block: header, extension word, epilog scopes, codes and handler."""
 
 import struct
+from functools import lru_cache
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -43,7 +44,7 @@ def read_xdata(arch: Architecture, data: bytes) -> Record:
     pool = data[parts.codes : parts.handler]
     length = base.LENGTH.get(parts.header) * arch.unit
 
-    codes = resolve(arch, scan(arch, pool))
+    codes = _sequence(arch, pool, 0)
     own = () if arch.phantom_bit.get(parts.header) else _before_end_c(codes)
     prolog, phantom = (
         tuple(code for code in reversed(part) if code.step.kind not in ("end", "end_c"))
@@ -69,6 +70,11 @@ def _words(data: bytes, start: int, end: int, what: str) -> tuple[int, ...]:
     return struct.unpack_from(f"<{(end - start) // 4}I", data, start)
 
 
+@lru_cache(maxsize=4096)
+def _sequence(arch: Architecture, pool: bytes, index: int) -> tuple[Code, ...]:
+    return resolve(arch, scan(arch, pool, index))
+
+
 def _before_end_c(codes: tuple[Code, ...]) -> tuple[Code, ...]:
     return tuple(takewhile(lambda code: code.step.kind != "end_c", codes))
 
@@ -77,7 +83,7 @@ def _epilog_codes(arch: Architecture, pool: bytes, index: int) -> tuple[tuple[Co
     """An epilog's codes, and the size of its instructions."""
     if index >= len(pool):
         raise UnwindError(f"an epilog starts at index {index} of only {len(pool)} code bytes")
-    codes = resolve(arch, scan(arch, pool, index))
+    codes = _sequence(arch, pool, index)
     own = _before_end_c(codes)
     # ARM64 unwinders count one last instruction even where no `end` stands for it.
     unended = not arch.thumb_bit and not (own and own[-1].step.kind == "end")
