@@ -82,6 +82,21 @@ WRONG = {
     "alloca before a plain epilog": ("arm64", CHAIN + "sub sp, sp, x0\n" + UNCHAIN, 12, "varying"),
     "a missing pac_sign_lr": ("arm64", "hint #27 => e3\nbrk #1", 4, "is signed, but"),
     "a read outside the frame": ("arm64", "nop => e70010\nbrk #1", 4, "every saved register"),
+    "a vector store on a slot": ("arm64", PLAIN + "st1 {v0.2d}, [sp]\n" + RESTORE, 12, "x19"),
+    "an atomic on a slot": ("arm64", PLAIN + "stxr w1, x0, [sp]\n" + RESTORE, 12, "x19"),
+    "a Thumb vector store on a slot": (
+        "arm",
+        PUSH + "vst1.32 {d0}, [sp]\n" + POP,
+        6,
+        "said to be saved",
+    ),
+    "realignment": ("arm64", CHAIN + "mov x9, sp; and sp, x9, #-64\n" + UNCHAIN, 16, "varying"),
+    "a fault behind a doubt": (
+        "arm64",
+        PLAIN + "mov x9, sp; str x0, [x9]; mov x20, #0\n" + RESTORE,
+        20,
+        "x20",
+    ),
     "a false machine frame": ("arm64", "=> e9\nnop\nepilog\nret", 0, "but it returns"),
     "a fault in a case": (
         "arm64",
@@ -140,6 +155,11 @@ PROVED = {
     "a trap after the last call": ("arm64", CHAIN + "blr x1; brk #1"),
     "a jump table": ("arm64", PLAIN + SWITCH.format("nop", "mov x19, #0") + RESTORE),
     "a Thumb jump table": ("arm", PUSH + TBB.format("movs r4, #0") + POP),
+    "a jump table and a constant": (
+        "arm64",
+        PLAIN + SWITCH.format("adr x0, 4f; b 9f; 4: .long 0xaa0003f4", "nop") + RESTORE,
+    ),
+    "a constant after a call": ("arm64", PLAIN + "adr x0, 1f; ldr w0, [x0]; blr x1; 1: .long -1"),
     "an undeclared pop": ("arm", PUSH + "movs r4, #0; pop {r4, pc}"),
     "a Thumb literal": (
         "arm",
@@ -168,6 +188,23 @@ UNKNOWN = {
     "an unknown size": ("arm64", "sub sp, sp, x9 => 02\nbrk #1", "unknown amount"),
     "a helper elsewhere": ("arm64", PLAIN + "blr x9 => 01\nbrk #1", "cannot be followed"),
     "a cold part elsewhere": ("arm64", PLAIN + ".inst 0xb4008000\n" + RESTORE, "not here"),
+    "a case inside an epilog": (
+        "arm",
+        PUSH + "sub sp, #8 => 02\n.short 0xf000, 0x0001, 0xe8df, 0xf000, 0x0201\n"  # and; tbb
+        "epilog\nadd sp, #8 => 02\npop {r4, pc} => d4",
+        "whose rule differs",
+    ),
+    "a case outside": (
+        "arm64",
+        PLAIN + SWITCH.replace("3f - 1b", "4096").format("", "") + RESTORE,
+        "leads out",
+    ),
+    "a local call": ("arm64", PLAIN + "bl 1f; brk #1; 1: mov x20, #0; ret", "its own function"),
+    "a constant or a return": (
+        "arm64",
+        PLAIN + "adr x0, 1f; blr x1; 1: .long -1",
+        "a call's return",
+    ),
     "no instruction": ("arm64", PLAIN + ".inst 0xffffffff\n" + RESTORE, "no known instruction"),
     "a machine frame": ("arm64", "=> e9\nbrk #1", "machine_frame"),
     "sp from elsewhere": (
@@ -222,6 +259,22 @@ def test_a_wrong_length():
         report = ju.verify(code, resized(length, end))
         assert report.verdict == "wrong"
         assert "wrong length" in report.findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("listing", "rest", "verdict"),
+    [(CHAIN + "blr x0; nop", "brk #1", "wrong"), (".inst 0xb4000040; ret", "brk #1", "unknown")],
+)
+def test_code_that_is_left_over(listing, rest, verdict):
+    info, code = build("arm64", listing)
+    report = ju.verify(code + assemble("arm64", rest), info.allocate())
+    assert (report.verdict, bool(report)) == (verdict, False)
+
+
+def test_a_cold_part_that_nothing_reaches_is_tried():
+    hot, code = build("arm64", PLAIN + RESTORE + "sub sp, sp, #32; brk #1")
+    cold = hot.hot_cold_split_codes(20).allocate()
+    assert ju.verify(code, [*hot.allocate(), cold[0].shifted(20)]).verdict == "unknown"
 
 
 @pytest.mark.parametrize(

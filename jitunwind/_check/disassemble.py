@@ -78,7 +78,7 @@ def disassemble(arch: Architecture, raw: bytes) -> Instruction:
             return Instruction(f"udf #{raw[0]}", 2, "trap")
     elif arch is ARM64 and (branch := _arm64_branch(raw)):
         return branch
-    decoded = next(_ENGINES.by_arch[arch].disasm_lite(raw, _ADDRESS, 1), None)
+    decoded = next(_ENGINES.by_arch[arch].disasm_lite(raw, _ADDRESS), None)
     if decoded is None or decoded[1] != len(raw):
         return Instruction(
             f".byte {', '.join(f'{byte:#04x}' for byte in raw)}", len(raw), "invalid"

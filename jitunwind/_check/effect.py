@@ -28,7 +28,8 @@ class Context:
 
     def lift(self, instruction: Instruction) -> Step | None:
         """The instruction's step, or None if it moves sp by an amount that is not known."""
-        access, move = instruction.access, instruction.move
+        access = instruction.access
+        move = instruction.move if instruction.move and instruction.move.keep == -1 else None
         if instruction.signs == (-1 if self.in_epilog else 1):
             return Step("sign")
         if access and access.base in self.near_sp and not (access.write_back or access.scalable):

@@ -38,10 +38,11 @@ class Move(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """Loads one element of the table at `base`, chosen by a register."""
+    """Loads one element of the table at `base`, chosen by the register `selector`."""
 
     target: str
     base: str
+    selector: str
     width: int
     signed: bool = False
 
@@ -64,6 +65,11 @@ def flow_of(mnemonic: str, patterns: Mapping[Flow, re.Pattern[str]]) -> Flow:
         if pattern.fullmatch(mnemonic):
             return flow
     return "next"
+
+
+def opaque_store(base: str, offset: int | None, size: int) -> Access | None:
+    """A store that saves no register, but may overwrite one that is saved."""
+    return None if offset is None else Access(False, ("?",), size, base, offset)
 
 
 def split_operands(text: str) -> list[str]:

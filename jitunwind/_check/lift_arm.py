@@ -11,6 +11,7 @@ from jitunwind._check.instruction import (
     addressing,
     flow_of,
     immediate,
+    opaque_store,
     signed,
     split_operands,
 )
@@ -42,7 +43,8 @@ def lift(text: str, size: int, target: int | None) -> Instruction:
         jump = Move("pc", operands[0]) if mnemonic == "bx" else None
         table = None
         if mnemonic in ("tbb", "tbh"):
-            table = Lookup("pc", operands[0][1:].partition(",")[0], 1 if mnemonic == "tbb" else 2)
+            base, index, *_ = operands[0].strip("[]").split(", ")
+            table = Lookup("pc", base, index, 1 if mnemonic == "tbb" else 2)
         return Instruction(text, size, flow, lr, move=jump, lookup=table, target=target)
 
     access = move = None
@@ -63,12 +65,22 @@ def lift(text: str, size: int, target: int | None) -> Instruction:
                 registers = tuple(operands[:memory])
                 width = {"b": 1, "h": 2}.get(single[2]) or _width(registers[0])
                 access = Access(single[1] == "ld", registers, width, base, offset, write_back)
+            elif write_back == 0 and mnemonic.startswith(("vst", "strex", "stl")):
+                access = opaque_store(base, offset, _stored_size(text, operands[memory - 1]))
     writes = frozenset(home for operand in written for home in _homes(operand))
     return Instruction(text, size, "leave" if "pc" in writes else flow, writes, access, move)
 
 
 def _width(register: str) -> int:
     return 8 if register[0] == "d" else 4
+
+
+def _stored_size(text: str, last_register: str) -> int:
+    mnemonic, _, bits = text.split()[0].partition(".")
+    if last_register[0] != "{":
+        return {"b": 1, "h": 2, "d": 8}.get(mnemonic[-1], 4)
+    each = int(bits) // 8 if "[" in last_register and bits.isdigit() else 8
+    return each * len(_REGISTER.findall(last_register))
 
 
 def _multiple(match: re.Match[str], operands: list[str]) -> Access:
@@ -111,6 +123,9 @@ def _move(mnemonic: str, operands: list[str]) -> Move | None:
         if mnemonic == "movt":
             return Move(target, target, signed(value << 16, 32), keep=0xFFFF)
         return Move(target, constant=signed(~value if mnemonic.startswith("mvn") else value, 32))
+    if mnemonic in ("and", "ands", "bic") and (mask := immediate(operands[-1])) is not None:
+        keep = signed(~mask if mnemonic == "bic" else mask, 32)
+        return Move(operands[0], operands[-2], keep=keep) if len(operands) == 3 else None
     if mnemonic not in ("add", "adds", "addw", "sub", "subs", "subw"):
         return None
     target, source, amount, *shift = operands if len(operands) > 2 else [operands[0], *operands]

@@ -11,11 +11,13 @@ from jitunwind._check.instruction import (
     addressing,
     flow_of,
     immediate,
+    opaque_store,
     signed,
     split_operands,
 )
 
 _REGISTER = re.compile(r"([xwbhsdqvzp])(\d+)\b")
+_INTEGER = re.compile(r"[xw]\d+")
 _WIDTHS = {"x": 8, "w": 4, "b": 1, "h": 2, "s": 4, "d": 8, "q": 16, "z": 8, "p": 1}
 
 _FLOWS: dict[Flow, re.Pattern[str]] = {
@@ -32,6 +34,8 @@ _WRITES_NOTHING = re.compile(
 _WRITES_STATUS = re.compile(r"stl?x[rp][bh]?|st64bv0?")
 _WRITES_SECOND = re.compile(r"(?:swp|ld(?:add|clr|eor|set|[su]m(?:ax|in)))\w*")
 _WRITES_TWO = re.compile(r"ld(?:n?p|psw|a?xp)|casp\w*")
+_OTHER_STORE = re.compile(rf"st\w+|cas\w*|{_WRITES_SECOND.pattern}")
+_ELEMENTS = re.compile(r"\.(\d*)([bhsdq])")
 _SIGNS_LR = re.compile(r"(?:pac|aut)i[ab](?:sp|z)|reta[ab]")
 
 
@@ -58,18 +62,33 @@ def lift(text: str, target: int | None) -> Instruction:
     if write_back != 0:
         writes.update(_homes(base))
     plain, bank = _PLAIN_ACCESS.fullmatch(mnemonic), operands[0][0]
+    if not plain and write_back == 0 and _OTHER_STORE.fullmatch(mnemonic):
+        access = opaque_store(base, offset, _stored_size(mnemonic, operands[(memory or 1) - 1]))
+        return Instruction(text, 4, flow, frozenset(writes), access)
     if not plain or bank not in _WIDTHS or write_back is None:
         return Instruction(text, 4, flow, frozenset(writes))
     load, width, scalable = plain[1] == "ld", _WIDTHS[plain[3] or bank], bank in "zp"
     if offset is None:
+        index = "x" + operands[-1].strip("[]").split(", ")[1][1:]
         extends_fully = bank == "x" or (bank == "w" and not plain[2])
-        element = Lookup(f"x{operands[0][1:]}", base, width, bool(plain[2]))
+        element = Lookup(f"x{operands[0][1:]}", base, index, width, bool(plain[2]))
         return Instruction(
             text, 4, flow, frozenset(writes), lookup=element if load and extends_fully else None
         )
     registers, offset = tuple(operands[: memory or 1]), offset * (width if scalable else 1)
     access = Access(load, registers, width, base, offset, write_back, scalable)
     return Instruction(text, 4, flow, frozenset(writes), access)
+
+
+def _stored_size(mnemonic: str, last_register: str) -> int:
+    """For SVE, the least that it can be."""
+    if last_register[0] == "{":
+        elements = _ELEMENTS.findall(last_register)
+        return sum(int(count or 1) * _WIDTHS[kind] for count, kind in elements)
+    if last_register[0] == "p" or mnemonic.endswith("g"):
+        return 16
+    size = {"b": 1, "h": 2}.get(mnemonic[-1]) or _WIDTHS.get(last_register[0], 8)
+    return 2 * size if mnemonic.startswith("casp") or mnemonic.endswith("xp") else size
 
 
 def _destinations(mnemonic: str, operands: list[str]) -> list[str]:
@@ -99,10 +118,10 @@ def _move(mnemonic: str, operands: list[str]) -> Move | None:
     target, source, *rest = operands
     if mnemonic in ("mov", "movz", "movk") and source[0] == "#":
         return _constant(mnemonic, target, source, rest) if target[0] in "xw" else None
+    if mnemonic in ("mov", "and") and (target == "sp" or _INTEGER.fullmatch(target)):
+        return _masked(target, source, immediate(rest[0]) if rest else -1)
     if not _is_address(target) or not _is_address(source):
         return None
-    if mnemonic == "mov":
-        return Move(target, source)
     if mnemonic in ("addvl", "addpl"):
         count = immediate(rest[0]) or 0
         return Move(target, source, count * (8 if mnemonic == "addvl" else 1), scalable=True)
@@ -115,6 +134,14 @@ def _move(mnemonic: str, operands: list[str]) -> Move | None:
     if _is_address(amount) and modifier.startswith(("lsl", "uxtx", "sxtx")):
         return Move(target, source, addend=amount, scale=scale)
     return None
+
+
+def _masked(target: str, source: str, mask: int | None) -> Move | None:
+    if mask is None or not (source == "sp" or _INTEGER.fullmatch(source)):
+        return None
+    if target[0] == "w":
+        return Move(f"x{target[1:]}", f"x{source[1:]}", keep=mask & 0xFFFFFFFF)
+    return Move(target, source, keep=mask)
 
 
 def _constant(mnemonic: str, target: str, source: str, rest: list[str]) -> Move | None:

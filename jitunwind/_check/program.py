@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from jitunwind._arch import Architecture
+from jitunwind._errors import UnwindError
 from jitunwind._format.block import Block
 
 
@@ -18,7 +19,7 @@ class Program:
 
     `relocated` maps the address of a branch or an `adrp` that a linker has yet to fill in to its
     target, or to None if that lies in another file. `partial` says that the function may continue
-    in code that is not here.
+    in code that is not here. `helper_calls` maps the address of a call to how far it moves sp.
     """
 
     def __init__(
@@ -29,12 +30,15 @@ class Program:
         *,
         relocated: Mapping[int, int | None] | None = None,
         partial: bool = False,
+        helper_calls: Mapping[int, int] | None = None,
     ) -> None:
         self.arch = arch
         self.sections = sorted(sections, key=lambda section: section.address)
         self.blocks = list(blocks)
         self.relocated = relocated or {}
         self.partial = partial
+        self.may_continue = False  # whether a partial function is excused for doing so
+        self.helper_calls = helper_calls or {}
         self._addresses = [section.address for section in self.sections]
 
     def section_at(self, address: int) -> Section | None:
@@ -50,3 +54,19 @@ class Program:
             return b""
         start = address - section.address
         return section.data[start : start + size]
+
+
+def single_function(
+    arch: Architecture,
+    code: bytes,
+    blocks: Iterable[Block],
+    helper_calls: Mapping[int, int] | None,
+) -> Program:
+    """The program of one function, from a user's arguments."""
+    if not isinstance(code, bytes | bytearray | memoryview) and not hasattr(code, "__bytes__"):
+        raise UnwindError(f"the code must be bytes, not {type(code).__name__}")
+    calls = {} if helper_calls is None else helper_calls
+    is_mapping = isinstance(calls, Mapping)
+    if not is_mapping or not all(isinstance(n, int) for call in calls.items() for n in call):
+        raise UnwindError("helper_calls must map the offsets of calls to numbers of bytes")
+    return Program(arch, [Section(0, bytes(code))], blocks, partial=True, helper_calls=calls)

@@ -1,30 +1,40 @@
 """A static check, with no emulator, that blocks give the right answer at every instruction."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from jitunwind._arch import architecture
-from jitunwind._check.program import Program, Section
+from jitunwind._check.program import Program, single_function
 from jitunwind._check.verifier.entries import Entry
-from jitunwind._check.verifier.explore import Explorer, World
+from jitunwind._check.verifier.explore import Explorer
 from jitunwind._check.verifier.helpers import direct_target, instruction_at
 from jitunwind._check.verifier.machine import entry_state
 from jitunwind._check.verifier.report import Finding, Report, report_of
+from jitunwind._check.verifier.search import World
 from jitunwind._check.verifier.unreached import explore_unreached
 from jitunwind._errors import UnwindError
 from jitunwind._format.block import Block
 from jitunwind._model import Code
 
 
-def verify(code: bytes, blocks: Iterable[Block]) -> Report:
-    """Check a function's blocks against its code. Offsets count from the start of `code`."""
-    if not isinstance(code, bytes | bytearray | memoryview) and not hasattr(code, "__bytes__"):
-        raise UnwindError(f"verify takes the code as bytes, not {type(code).__name__}")
+def verify(
+    code: bytes, blocks: Iterable[Block], *, helper_calls: Mapping[int, int] | None = None
+) -> Report:
+    """Check a function's blocks against its code. Offsets count from the start of `code`.
+
+    `helper_calls` maps the offset of a call to how far its callee moves sp: negative allocates.
+    """
     blocks = list(blocks) if isinstance(blocks, Iterable) else []
     if not blocks or not all(isinstance(b, Block) and b.arch == blocks[0].arch for b in blocks):
         raise UnwindError("verify takes a list of one or more blocks, all of one architecture")
-    arch = architecture(blocks[0].arch)
-    program = Program(arch, [Section(0, bytes(code))], blocks, partial=True)
+    return verify_function(
+        single_function(architecture(blocks[0].arch), code, blocks, helper_calls)
+    )
+
+
+def verify_function(program: Program) -> Report:
+    """One report on all blocks, with offsets from the start of the code."""
+    blocks = program.blocks
     findings = [
         replace(finding, offset=blocks[index].start + finding.offset)
         for index, report in verify_program(program).items()

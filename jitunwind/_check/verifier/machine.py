@@ -15,6 +15,7 @@ from jitunwind._model import Code, slots, width
 
 # Bases other than a register, which stands for the value that it had on entry.
 NUMBER, ADDRESS, SIGNED_LR, DYNAMIC, PROBED = "number", "address", "signed", "dynamic", "probed"
+BELOW = "below"  # an unsigned number less than the offset
 
 
 class Value(NamedTuple):
@@ -28,12 +29,15 @@ class Case(NamedTuple):
     table: int
     width: int
     signed: bool
+    limit: int | None  # the index is less than this
     scale: int = 1
     origin: int | None = None
 
 
 State = dict[str | int, Value | Case]
 
+_ELSEWHERE = -(1 << 40)
+_MAX_INDEX = 0xFFFF
 _ZERO = Value(NUMBER)
 _DYNAMIC = Value(DYNAMIC)  # a stack address whose distance from the caller's sp varies
 
@@ -84,6 +88,7 @@ class Machine:
         self._worth_keeping = {Value(SIGNED_LR), *map(Value, arch.preserved)}
         self._survives_calls = {"sp", *arch.preserved} - {arch.link}
         self.data: set[int] = set()  # addresses that code loads from, so they are not code
+        self.taken: set[int] = set()  # addresses that code computes, of data or of code
 
     def execute(self, state: State, instruction: Instruction, pc: int, claim: int = 0) -> bool:
         """Apply an instruction, and say whether it overwrote a slot.
@@ -102,7 +107,9 @@ class Machine:
         elif lookup := instruction.lookup:
             base = Value(ADDRESS, pc + 4) if lookup.base == "pc" else state.get(lookup.base)
             if isinstance(base, Value) and base.base == ADDRESS:
-                case = Case(base.offset, lookup.width, lookup.signed)
+                index = state.get(lookup.selector)
+                limit = index.offset if isinstance(index, Value) and index.base == BELOW else None
+                case = Case(base.offset, lookup.width, lookup.signed, limit)
                 direct = lookup.target == "pc"  # tbb and tbh
                 results = {lookup.target: case._replace(scale=2, origin=pc + 4) if direct else case}
         for name in instruction.writes:
@@ -150,7 +157,8 @@ class Machine:
             return self._pc_relative(move, pc)
         source = _ZERO if move.source is None else state.get(move.source)
         if source is None:
-            return None
+            is_index = 0 <= move.keep < _MAX_INDEX and not move.constant
+            return Value(BELOW, move.keep + 1) if is_index else None
         if move.addend is None:
             return self._add(source, move, move.constant * (VL_EIGHTH if move.scalable else 1))
         addend = state.get(move.addend)
@@ -166,12 +174,16 @@ class Machine:
         return _DYNAMIC if is_stack and move.scale < 0 else None
 
     def _add(self, source: Value | Case, move: Move, amount: int) -> Value | Case | None:
-        if source == _DYNAMIC or (not amount and move.keep == -1):
+        if (source == _DYNAMIC and move.keep < 0) or (not amount and move.keep == -1):
             return source
         if isinstance(source, Case):
             return None
         if source.base == NUMBER:
             return Value(NUMBER, signed((source.offset & move.keep) + amount, 8 * self._arch.word))
+        if source.base == BELOW and not amount:
+            return source
+        if move.keep < -1 and source.base == "sp":
+            return _DYNAMIC  # realigned
         if move.keep == -1 and source.base in ("sp", ADDRESS):
             return Value(source.base, source.offset + amount)
         return None
@@ -179,8 +191,13 @@ class Machine:
     def _pc_relative(self, move: Move, pc: int) -> Value | None:
         if self._arch is ARM:
             return None
+        if move.keep != -1 and self._program.partial:
+            return Value(ADDRESS, _ELSEWHERE)  # a page depends on where the code is placed
         address = self._program.relocated.get(pc, (pc & move.keep) + move.constant)
-        return None if address is None else Value(ADDRESS, address)
+        if address is None:
+            return None
+        self.taken.add(address)
+        return Value(ADDRESS, address)
 
     def _transfer(
         self, state: State, access: Access, pc: int
@@ -193,6 +210,8 @@ class Machine:
         results: dict[str, Value | Case] = {}
         if access.write_back and (moved := self._add(base, Move(""), access.write_back)):
             results[access.base] = moved
+        if isinstance(base, Value) and base.base == ADDRESS and access.load:
+            self._mark_data(base.offset + access.offset, access)
         if (start := stack_offset(base)) is None:
             return results, False
         unit = VL_EIGHTH if access.scalable else 1
@@ -230,11 +249,14 @@ class Machine:
                     hit = True
         return hit
 
-    def _literal(self, access: Access, pc: int) -> dict[str, Value | Case] | None:
-        address = access.offset + (pc + 4 & ~3 if self._arch is ARM else pc)
+    def _mark_data(self, address: int, access: Access) -> int:
         size = access.width * len(access.registers)
         self.data.update(range(address, address + size, self._arch.unit))
-        data = self._program.read(address, size)
+        return size
+
+    def _literal(self, access: Access, pc: int) -> dict[str, Value | Case] | None:
+        address = access.offset + (pc + 4 & ~3 if self._arch is ARM else pc)
+        data = self._program.read(address, self._mark_data(address, access))
         name = access.registers[0]
         if name[0] not in "rx" or not len(data) == access.width == self._arch.word:
             return None

@@ -33,6 +33,10 @@ class Report:
     verdict: Verdict
     findings: tuple[Finding, ...]
 
+    def __bool__(self) -> bool:
+        """True only if proved, so that `assert verify(...)` means what it says."""
+        return self.verdict == "proved"
+
     def __str__(self) -> str:
         return "\n".join([self.verdict, *(f"  {finding}" for finding in self.findings)])
 

@@ -6,26 +6,28 @@ from itertools import count
 
 from jitunwind._check.instruction import Instruction
 from jitunwind._check.program import Program
-from jitunwind._check.verifier.machine import Case
+from jitunwind._check.verifier.machine import BELOW, Case, Value
 
-_COMPARE = re.compile(r"cmp(?:\.w)? \w+, #(\d+)")
+_COMPARE = re.compile(r"cmp(?:\.w)? (\w+), #(\d+)")
 _IF_ABOVE = re.compile(r"b\.?(hi|hs)\b")
 _MAX_CASES = 1 << 16
 
 
-def guarded_count(previous: Instruction | None, branch: Instruction) -> int | None:
-    """The number of cases that `cmp index, #n; b.hi default` lets through."""
+def range_check(previous: Instruction | None, branch: Instruction) -> dict[str, Value]:
+    """What is known of the index once `cmp index, #n; b.hi default` has let it through."""
     guard = previous and _IF_ABOVE.match(branch.text)
     compare = previous and guard and _COMPARE.fullmatch(previous.text)
-    return int(compare[1]) + (guard[1] == "hi") if guard and compare else None
+    if not guard or not compare:
+        return {}
+    return {compare[1].replace("w", "x"): Value(BELOW, int(compare[2]) + (guard[1] == "hi"))}
 
 
-def targets(program: Program, case: Case, limit: int | None) -> Iterator[tuple[int, int]]:
+def targets(program: Program, case: Case) -> Iterator[tuple[int, int]]:
     """The address and target of each element, up to the limit or to where code must begin."""
     code_after = float("inf")
     for index, address in enumerate(count(case.table, case.width)):
         data = program.read(address, case.width)
-        if index == (limit or _MAX_CASES) or len(data) < case.width or address >= code_after:
+        if index == (case.limit or _MAX_CASES) or len(data) < case.width or address >= code_after:
             return
         element = int.from_bytes(data, "little", signed=case.signed)
         target = (case.origin or 0) + case.scale * element

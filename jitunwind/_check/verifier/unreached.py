@@ -1,10 +1,11 @@
 """Decides about the parts of a function that no branch leads to."""
 
 from jitunwind._check.verifier.entries import Entry
-from jitunwind._check.verifier.explore import Explorer, World
+from jitunwind._check.verifier.explore import Explorer
 from jitunwind._check.verifier.helpers import instruction_at
 from jitunwind._check.verifier.machine import state_after
 from jitunwind._check.verifier.report import Finding
+from jitunwind._check.verifier.search import World
 
 
 def explore_unreached(world: World, family: list[Entry]) -> None:
@@ -21,7 +22,7 @@ def explore_unreached(world: World, family: list[Entry]) -> None:
             cause = "this is not reached, and another part of the function was not followed"
             entry.add(Finding("unknown", entry.gaps()[0].start - entry.start, cause))
         elif not entry.findings:
-            _explore_gaps(world, entry, hint)
+            _explore_gaps(world, entry, hint if entry.reached else hint or "a branch not seen here")
 
 
 def _frame(entry: Entry) -> tuple[object, ...]:
