@@ -2,10 +2,13 @@
 
 from jitunwind import arm, arm64
 from jitunwind._check.dump import dump
+from jitunwind._check.shape import FrameShape
 from jitunwind._check.verifier import verify
 from jitunwind._check.verifier.report import Finding, Report
+from jitunwind._emit.builder import FrameLayout, build_frame
 from jitunwind._emit.emitter import CodeBuffer, Emitter
 from jitunwind._emit.fragment import UnwindFragmentInfo
+from jitunwind._emit.infer import infer
 from jitunwind._emit.info import UnwindInfo
 from jitunwind._errors import UnwindError
 from jitunwind._format.block import Block
@@ -23,6 +26,8 @@ __all__ = [
     "Epilog",
     "Finding",
     "Frame",
+    "FrameLayout",
+    "FrameShape",
     "FunctionTable",
     "Record",
     "Report",
@@ -32,7 +37,9 @@ __all__ = [
     "UnwindInfo",
     "arm",
     "arm64",
+    "build_frame",
     "dump",
+    "infer",
     "verify",
     "walk",
 ]

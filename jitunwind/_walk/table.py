@@ -5,7 +5,7 @@ base                                base + size
 """
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,17 +13,21 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from jitunwind._arch import architecture
+from jitunwind._check.shape import FrameShape
 from jitunwind._errors import UnwindError
 from jitunwind._format.block import Block
 from jitunwind._format.xdata import locate_parts
+from jitunwind._walk.batch import Batch, Faults, integers
 from jitunwind._walk.pool import XdataPool
 from jitunwind._walk.sites import decoded
+from jitunwind._walk.stencils import CHUNK, EncodedBatch
 from jitunwind._walk.storage import GrowingBytes, Integers, SortedRows
 
 # A row for each block. WORD is the second word of its `.pdata` entry, FUNCTION the RVA that it was
 # added at, and OWNER an index into the list of owners. A packed block's XDATA_SIZE is zero.
 _COLUMNS = _START, _WORD, _END, _XDATA_SIZE, _FUNCTION, _OFFSET, _OWNER = range(7)
 _REACH = 1 << 32
+_OUT_OF_REACH = "its .xdata would lie beyond the reach of a 32-bit RVA"
 _CACHED_ENTRIES = 1024
 
 
@@ -97,6 +101,13 @@ class FunctionTable:
             raise IndexError(f"a table of {len(self)} rows has no row {row}")
         return self._entry(self._rows[int(row)])
 
+    def __iter__(self) -> Iterator[Entry]:
+        """The entries as they are now, so that a loop may remove some."""
+        return iter([self[row] for row in range(len(self))])
+
+    def __contains__(self, pc: int) -> bool:
+        return self.lookup(pc) is not None
+
     def __repr__(self) -> str:
         return f"<FunctionTable {self.arch} {self._span(0, self._size)}, {len(self)} blocks>"
 
@@ -115,7 +126,7 @@ class FunctionTable:
             self._check_place(start, start + blocks[-1].end)
             padded = [_padded(block.xdata or b"") for block in blocks]
             if self._size + self._pool.size_with(padded) > self._reach:
-                raise UnwindError("its .xdata would lie beyond the reach of a 32-bit RVA")
+                raise UnwindError(_OUT_OF_REACH)
         except UnwindError as error:
             raise UnwindError(str(error), place=f"function at {address:#x}") from None
 
@@ -124,11 +135,49 @@ class FunctionTable:
         for index, (block, xdata) in enumerate(zip(blocks, padded, strict=True)):
             word = block.packed or self._size + self._pool.acquire(xdata)
             rows[index] = start + block.start, word, start + block.end, len(xdata), *shared
-        if self._pdata is not None and self._overlapping(start, self._size) is None:
-            self._pdata.append(self._as_pdata(rows))
-        else:
-            self._pdata = None
+        self._update_pdata(rows)
         self._rows.insert(rows)
+
+    def add_batch(
+        self,
+        shapes: Sequence[FrameShape],
+        *,
+        addresses: ArrayLike,
+        lengths: ArrayLike,
+        shape_indexes: ArrayLike,
+        epilog_offsets: ArrayLike,
+        epilog_counts: ArrayLike | None = None,
+        owners: Iterable[object] | None = None,
+        layout: str = "compact",
+        code: bytes | bytearray | memoryview | None = None,
+    ) -> None:
+        """Adds many functions, with the same result as encoding and adding each in turn.
+
+        `epilog_offsets` has those of all functions end to end, `epilog_counts` of each, or one.
+        `code` is the arena's bytes, which are read only to split a Thumb function.
+        """
+        if layout not in ("compact", "coreclr"):
+            raise UnwindError(f"unknown layout {layout!r}: use 'compact' or 'coreclr'")
+        starts = integers(addresses, "addresses", origin=self._base)
+        counts = np.ones_like(starts) if epilog_counts is None else epilog_counts
+        batch = Batch(
+            self._arch,
+            self._base,
+            _listed(shapes, "shapes"),
+            starts,
+            integers(lengths, "lengths"),
+            integers(shape_indexes, "shape_indexes"),
+            integers(counts, "epilog_counts"),
+            integers(epilog_offsets, "epilog_offsets"),
+        )
+        batch.check_arrays()
+        owners = [None] * len(starts) if owners is None else _listed(owners, "owners")
+        if len(owners) != len(starts):
+            raise UnwindError(f"there are {len(starts)} addresses, but {len(owners)} owners")
+        if len(starts):
+            encoded = EncodedBatch(batch, self._check_batch(batch), layout == "compact", _view(code))
+            self._check_reach(batch, encoded)
+            self._insert_batch(batch, encoded, self._keep_all(owners))
 
     def remove(self, address: int) -> None:
         """Removes the blocks that were added at `address`."""
@@ -168,8 +217,7 @@ class FunctionTable:
         distances = flat.astype(np.uint64) - np.uint64(self._base)
         in_arena = (flat >= 0) & (distances < self._size)
         rvas = np.where(in_arena, distances, self._size).astype(np.int64)
-        rows, ends = self._rows.floors(rvas, _END)
-        return np.where(rvas < ends, rows, -1).reshape(given.shape)
+        return self._overlapping_rows(rvas, rvas + 1).reshape(given.shape)
 
     def _checked(self, blocks: Iterable[Block]) -> list[Block]:
         if not isinstance(blocks, Iterable):
@@ -220,6 +268,64 @@ class FunctionTable:
             other = self._span(row[_START], row[_END])
             raise UnwindError(f"its code {self._span(start, end)} overlaps the block at {other}")
 
+    def _check_batch(self, batch: Batch) -> NDArray[np.bool_]:
+        """Returns which functions end in their only epilog, which the checks find on the way."""
+        faults = Faults(batch)
+        faults.check_places(self._size)
+        rows = self._overlapping_rows(batch.starts, batch.starts + batch.lengths)
+
+        def overlap(index: int) -> str:
+            row = self._rows[int(rows[index])]
+            return f"its code overlaps the block at {self._span(row[_START], row[_END])}"
+
+        faults.note(rows >= 0, overlap)
+        ends_in_epilog = faults.check_frames()
+        faults.check_overlaps()
+        faults.raise_first()
+        return ends_in_epilog
+
+    def _check_reach(self, batch: Batch, encoded: EncodedBatch) -> None:
+        room = self._reach - self._size - len(self._pool.data)
+        if encoded.xdata_sizes().sum() <= room:
+            return
+        seen = set()  # it can only fit by sharing
+        for blocks, words, counts in encoded.xdata():
+            for block, xdata in zip(blocks, np.split(words, np.cumsum(counts)[:-1]), strict=True):
+                if (data := xdata.tobytes()) not in seen:
+                    seen.add(data)
+                    room -= self._pool.size_with([data]) - len(self._pool.data)
+                if room < 0:
+                    raise batch.error(int(encoded.functions[block]), _OUT_OF_REACH)
+
+    def _insert_batch(self, batch: Batch, encoded: EncodedBatch, owners: Integers) -> None:
+        words, sizes = encoded.packed_words(), encoded.xdata_sizes()
+        for blocks, xdata, counts in encoded.xdata():
+            words[blocks] = self._size + self._pool.acquire_all(xdata, counts)
+        order = np.argsort(batch.starts[encoded.functions], kind="stable")
+        for first in range(0, len(order), CHUNK):
+            blocks = order[first : first + CHUNK]
+            functions = encoded.functions[blocks]
+            rows = np.zeros((len(blocks), len(_COLUMNS)), np.int64)
+            rows[:, _FUNCTION] = rvas = batch.starts[functions]
+            rows[:, _START] = starts = rvas + encoded.offsets[blocks]
+            rows[:, _END] = starts + encoded.lengths[blocks]
+            rows[:, _WORD], rows[:, _XDATA_SIZE] = words[blocks], sizes[blocks]
+            rows[:, _OWNER] = owners[functions]
+            self._update_pdata(rows)
+            self._rows.merge(rows)
+
+    def _update_pdata(self, rows: Integers) -> None:
+        """Call this before the rows are inserted."""
+        if self._pdata is not None and not self._overlapping(int(rows[0, _START]), self._size):
+            self._pdata.append(self._as_pdata(rows))
+        else:
+            self._pdata = None
+
+    def _overlapping_rows(self, starts: Integers, ends: Integers) -> Integers:
+        """For each pair of RVAs, the index of the last row that has code between them, or -1."""
+        rows, found = self._rows.floors(ends - 1, slice(_END, _END + 1))
+        return np.where(found[:, 0] > starts, rows, -1)
+
     def _overlapping(self, start: int, end: int) -> list[int] | None:
         """The last row that has code between two RVAs."""
         row = self._rows.floor(end - 1)
@@ -232,6 +338,13 @@ class FunctionTable:
         index = self._vacant_owners.pop()
         self._owners[index] = owner
         return index
+
+    def _keep_all(self, owners: list[object]) -> Integers:
+        reused = [self._keep(owner) for owner in owners[: len(self._vacant_owners)]]
+        indexes = np.arange(len(owners)) + len(self._owners) - len(reused)
+        indexes[: len(reused)] = reused
+        self._owners += owners[len(reused) :]
+        return indexes
 
     def _entry(self, row: list[int]) -> Entry:
         start, word, end, xdata_size, function, offset, owner = row
@@ -267,6 +380,21 @@ def integer(value: Any, name: str) -> int:
         return operator.index(value)
     except TypeError:
         raise UnwindError(f"{name} must be an integer, not {value!r}") from None
+
+
+def _listed(values: Iterable[Any], name: str) -> list[Any]:
+    try:
+        items = iter(values)
+    except TypeError:
+        raise UnwindError(f"{name} must be a list, not {type(values).__name__}") from None
+    return list(items)
+
+
+def _view(code: bytes | bytearray | memoryview | None) -> memoryview | None:
+    try:
+        return None if code is None else memoryview(code).cast("B")
+    except TypeError:
+        raise UnwindError(f"code must be contiguous bytes, not {type(code).__name__}") from None
 
 
 def _padded(xdata: bytes) -> bytes:

@@ -230,3 +230,41 @@ def _effect(raw):
         if first < limit:
             return effect
     return raw
+
+
+def rules(unwind):
+    """For each instruction: where the caller's sp is, and each saved register."""
+    prolog = _effects(unwind.prolog)
+    found = [_fold(prolog)] * (unwind.length // 4)
+    found[: len(prolog)] = [_fold(prolog[:done]) for done in range(len(prolog))]
+    for start, codes in unwind.epilogs:
+        effects = _effects([raw for raw in codes[::-1] if _span([raw])])
+        for done in range(min(len(effects) + 1, len(found) - start // 4)):
+            found[start // 4 + done] = _fold(effects[: len(effects) - done])
+    return found
+
+
+def _fold(effects):
+    base, sp, saved = "sp", 0, {}
+    for effect in reversed(effects):
+        if effect[0] == "alloc":
+            sp += effect[1]
+        elif effect[0] == "fp":
+            base, sp = "x29", -effect[1]
+        elif effect[0] in ("x", "d"):
+            bank, numbers, offset = effect
+            saved |= {(bank, n): (base, sp + max(offset, 0) + 8 * i) for i, n in enumerate(numbers)}
+            sp -= min(offset, 0)
+        elif effect != b"\xe3":
+            saved[effect] = None
+    return base, sp, saved
+
+
+def inferred(function):
+    """The block that `infer` gives, and the first offset where it differs; None if refused."""
+    try:
+        (block,) = ju.infer("arm64", function.code)
+    except ju.UnwindError:
+        return None
+    pairs = enumerate(zip(rules(read(block)), rules(function.unwind), strict=True))
+    return block, next((4 * index for index, (ours, theirs) in pairs if ours != theirs), None)
