@@ -130,6 +130,23 @@ def test_the_dump_shows_each_code_beside_its_instruction():
     ]
 
 
+def test_the_dump_can_show_the_body():
+    info, code = build(
+        "arm64", "sub sp, sp, #16 => 01\nnop\nepilog\nadd sp, sp, #16; ret => ?\nbrk #1"
+    )
+    lines = ju.dump(code, info.allocate(), body=True).splitlines()[1:]
+    assert [" ".join(line.split()[:2]) for line in lines] == [
+        *("prolog", "0x0000 sub", "body", "0x0004 nop"),
+        *("epilog", "0x0008 add", "0x000c ret", "body", "0x0010 brk"),
+    ]
+
+
+@pytest.mark.parametrize("arguments", [(None, []), (b"", None), (b"", "x")])
+def test_the_dump_refuses_what_is_not_code_and_blocks(arguments):
+    with pytest.raises(ju.UnwindError, match="must be"):
+        ju.dump(*arguments)
+
+
 CONSTRUCTED = {
     "1f": arm64.alloc(496),
     "c7ff": arm64.alloc(32752),

@@ -296,7 +296,7 @@ def test_a_cold_part_is_proved_only_with_its_function():
 
 @pytest.mark.parametrize("arguments", [(b"", []), (b"", None), ("nop", "blocks"), (4, [])])
 def test_bad_arguments(arguments):
-    with pytest.raises(ju.UnwindError, match="verify takes"):
+    with pytest.raises(ju.UnwindError, match="must be"):
         ju.verify(*arguments)
 
 

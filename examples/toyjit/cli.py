@@ -10,7 +10,6 @@ import jitunwind as ju
 
 from .codegen import generate
 from .link import Image, link
-from .listing import listing
 from .reader import ProgramError, read
 from .syntax import analyse
 from .values import Objects
@@ -39,7 +38,7 @@ def main(argv: list[str] | None = None) -> int:
     except ju.UnwindError as error:  # keystone is missing, or the code is too large
         return _fail(2, f"{path}: {error}")
     if options.dump:
-        print("\n".join(listing(image)))
+        print("\n".join(image.listing()))
         return 0
     if not find_spec("unicorn"):
         return _fail(2, "running a program needs Unicorn: pip install unicorn")

@@ -4,6 +4,7 @@
 """
 
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jitunwind as ju
@@ -35,6 +36,14 @@ class Image(NamedTuple):
     def blocks(self) -> list[ju.Block]:
         return [block.shifted(part.start) for part in self.parts for block in part.blocks]
 
+    def listing(self) -> Iterator[str]:
+        yield f"{len(self.code)} bytes of code, {self.reserved} bytes of .xdata"
+        for part in self.parts:
+            yield f"\n{part.routine.name}{' (cold)' * part.is_cold}:"
+            yield ju.dump(
+                self.code, [block.shifted(part.start) for block in part.blocks], body=True
+            )
+
     def function_table(self, base: int) -> ju.FunctionTable:
         table = ju.FunctionTable("arm64", base=base, size=len(self.code))
         for part in self.parts:
@@ -51,10 +60,9 @@ def link(routines: list[Routine], max_fragment: int | None = None) -> Image:
         emit_body(asm, hot[routine], routine, routine.hot)
         hot_ends[routine] = asm.location()
     for routine, info in hot.items():
-        asm.emit(f"{routine.label}_cold:")
+        cut = asm.location()
         emit_body(asm, info, routine, routine.cold)
         info.close()
-        cut = asm.label(f"{routine.label}_cold")
         cold[routine] = info.hot_cold_split_codes(cut, hot_end=hot_ends[routine])
 
     # The stub leaves sp and lr alone, so it needs no unwind info: a walk takes it for a leaf.
@@ -78,9 +86,8 @@ def link(routines: list[Routine], max_fragment: int | None = None) -> Image:
     parts = []
     for routine in routines:
         _set_handler(asm, hot[routine], routine)  # again, now that the offsets are exact
-        start, cold_start = _rva(asm, routine.label), _rva(asm, f"{routine.label}_cold")
-        parts.append(Part(routine, False, start, hot[routine].allocate()))
-        parts.append(Part(routine, True, cold_start, cold[routine].allocate()))
+        for is_cold, info in ((False, hot[routine]), (True, cold[routine])):
+            parts.append(Part(routine, is_cold, info.start, info.allocate()))
     return Image(code, parts, reserved)
 
 

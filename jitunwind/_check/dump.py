@@ -1,12 +1,14 @@
 """Shows each code of a block beside its instruction."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from jitunwind._arch import Architecture, architecture
-from jitunwind._check.disassemble import disassemble, instruction_bytes
-from jitunwind._check.program import Section
+from jitunwind._check.disassemble import disassemble, each_instruction, instruction_bytes
+from jitunwind._check.program import Section, block_list, code_bytes
 from jitunwind._format.block import Block
+from jitunwind._format.codes import extent
 from jitunwind._format.record import Record
 from jitunwind._model import Code
 
@@ -17,7 +19,7 @@ _LEAST_WIDTHS = (6, 32, 8)
 class Row(NamedTuple):
     address: int | None  # None if the code stands for no instruction of this block
     instruction: str  # empty if there is none, or if it lies outside the machine code
-    code: Code
+    code: Code | None  # None in the body
 
 
 class Listing(NamedTuple):
@@ -28,13 +30,31 @@ class Listing(NamedTuple):
     epilogs: list[list[Row]]
 
 
-def dump(code: bytes, blocks: Iterable[Block]) -> str:
-    """A readable listing of a function's blocks. `code` starts where their offsets count from."""
-    section, lines = Section(0, bytes(code)), []
-    for block in blocks:
+def dump(code: bytes, blocks: Iterable[Block], *, body: bool = False) -> str:
+    """A readable listing of a function's blocks. `code` starts where their offsets count from.
+
+    With `body`, the instructions that have no code are listed too.
+    """
+    section, lines = Section(0, code_bytes(code)), []
+    for block in block_list(blocks):
         record = block.decode()
-        lines += [heading(block), *record_lines(record, listing(section, block, record))]
+        rows = listing(section, block, record)
+        bodies = list(_bodies(section, block, record)) if body else []
+        lines += [heading(block), *record_lines(record, rows, bodies=bodies)]
     return "\n".join(lines)
+
+
+def _bodies(section: Section, block: Block, record: Record) -> Iterator[list[Row]]:
+    """What lies before each epilog, and after the last. Data is shown as if it were code."""
+    arch = architecture(block.arch)
+    starts = [extent(record.prolog), *(epilog.end for epilog in record.epilogs)]
+    ends = [*(epilog.start for epilog in record.epilogs), record.length]
+    for start, end in zip(starts, ends, strict=True):
+        address, rows = block.start + start, []
+        for raw in each_instruction(arch, section.data[address : block.start + max(end, 0)]):
+            rows.append(Row(address, disassemble(arch, raw).text, None))
+            address += len(raw)
+        yield rows
 
 
 def listing(section: Section, block: Block, record: Record) -> Listing:
@@ -70,10 +90,20 @@ def heading(block: Block) -> str:
     return f"block {block.start:#x}..{block.end:#x}  {form}"
 
 
-def record_lines(record: Record, rows: Listing, handler_name: str | None = None) -> Iterator[str]:
+def record_lines(
+    record: Record,
+    rows: Listing,
+    handler_name: str | None = None,
+    *,
+    bodies: Sequence[list[Row]] = (),
+) -> Iterator[str]:
     titles = ["phantom prolog", "prolog"]
     titles += [f"epilog if {e.condition}" if e.condition else "epilog" for e in record.epilogs]
-    tables = [list(map(_cells, part)) for part in (rows.phantom, rows.prolog, *rows.epilogs)]
+    parts = [rows.phantom, rows.prolog, *rows.epilogs]
+    if bodies:
+        titles[2:] = [*chain.from_iterable(("body", title) for title in titles[2:]), "body"]
+        parts[2:] = [*chain.from_iterable(zip(bodies, rows.epilogs, strict=False)), bodies[-1]]
+    tables = [list(map(_cells, part)) for part in parts]
     widths = [
         max([least, *(len(cells[column]) for table in tables for cells in table)])
         for column, least in enumerate(_LEAST_WIDTHS)
@@ -89,8 +119,9 @@ def record_lines(record: Record, rows: Listing, handler_name: str | None = None)
 
 def _cells(row: Row) -> tuple[str, ...]:
     place = "" if row.address is None else f"{row.address:#06x}"
-    return place, row.instruction, row.code.raw.hex(" "), str(row.code)
+    code = row.code
+    return place, row.instruction, code.raw.hex(" ") if code else "", str(code or "")
 
 
 def _line(cells: Sequence[str], widths: Sequence[int]) -> str:
-    return "    " + "  ".join([*map(str.ljust, cells, widths), cells[-1]])
+    return "    " + "  ".join([*map(str.ljust, cells, widths), cells[-1]]).rstrip()

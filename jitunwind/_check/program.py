@@ -63,10 +63,21 @@ def single_function(
     helper_calls: Mapping[int, int] | None,
 ) -> Program:
     """The program of one function, from a user's arguments."""
-    if not isinstance(code, bytes | bytearray | memoryview) and not hasattr(code, "__bytes__"):
-        raise UnwindError(f"the code must be bytes, not {type(code).__name__}")
     calls = {} if helper_calls is None else helper_calls
     is_mapping = isinstance(calls, Mapping)
     if not is_mapping or not all(isinstance(n, int) for call in calls.items() for n in call):
         raise UnwindError("helper_calls must map the offsets of calls to numbers of bytes")
-    return Program(arch, [Section(0, bytes(code))], blocks, partial=True, helper_calls=calls)
+    return Program(arch, [Section(0, code_bytes(code))], blocks, partial=True, helper_calls=calls)
+
+
+def code_bytes(code: bytes) -> bytes:
+    if not isinstance(code, bytes | bytearray | memoryview) and not hasattr(code, "__bytes__"):
+        raise UnwindError(f"the code must be bytes, not {type(code).__name__}")
+    return bytes(code)
+
+
+def block_list(blocks: Iterable[Block]) -> list[Block]:
+    listed = list(blocks) if isinstance(blocks, Iterable) else None
+    if listed is None or not all(isinstance(b, Block) and b.arch == listed[0].arch for b in listed):
+        raise UnwindError("the blocks must be a list of Block, all of one architecture")
+    return listed

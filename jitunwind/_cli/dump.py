@@ -93,4 +93,5 @@ def _codes(rows: list[Row], block: Block) -> list[dict[str, object]]:
             "meaning": str(code),
         }
         for address, instruction, code in rows
+        if code
     ]

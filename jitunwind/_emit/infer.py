@@ -12,7 +12,7 @@ from typing import NamedTuple
 from jitunwind._arch import ARM64, architecture
 from jitunwind._check import trace as traces
 from jitunwind._check.program import Program, single_function
-from jitunwind._check.survey import survey
+from jitunwind._check.survey import Site, survey
 from jitunwind._check.trace import Trace
 from jitunwind._check.verifier import verify_function
 from jitunwind._check.verifier.helpers import sp_change

@@ -117,6 +117,11 @@ class UnwindInfo(Recorder):
         return [fragment.allocate() for fragment in self._frozen_fragments()]
 
     @property
+    def start(self) -> int:
+        """The emitter's offset of this function or cold part, from which its blocks count."""
+        return self._emitter.offset(self._start)
+
+    @property
     def fragments(self) -> tuple[UnwindFragmentInfo, ...]:
         """The fragments in address order. Runs `split` if it was skipped."""
         self._require_closed("fragments")

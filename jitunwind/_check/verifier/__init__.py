@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from jitunwind._arch import architecture
-from jitunwind._check.program import Program, single_function
+from jitunwind._check.program import Program, block_list, single_function
 from jitunwind._check.verifier.entries import Entry
 from jitunwind._check.verifier.explore import Explorer
 from jitunwind._check.verifier.helpers import direct_target, instruction_at
@@ -24,9 +24,8 @@ def verify(
 
     `helper_calls` maps the offset of a call to how far its callee moves sp: negative allocates.
     """
-    blocks = list(blocks) if isinstance(blocks, Iterable) else []
-    if not blocks or not all(isinstance(b, Block) and b.arch == blocks[0].arch for b in blocks):
-        raise UnwindError("verify takes a list of one or more blocks, all of one architecture")
+    if not (blocks := block_list(blocks)):
+        raise UnwindError("there must be at least one block to verify")
     return verify_function(
         single_function(architecture(blocks[0].arch), code, blocks, helper_calls)
     )
