@@ -1,0 +1,106 @@
+"""Hands a table to the running process, so that its exceptions and tools cross JIT frames."""
+
+import threading
+from collections.abc import Callable
+from typing import Protocol
+
+from jitunwind._errors import UnwindError
+from jitunwind._walk.table import Entry, FunctionTable
+from jitunwind.host._process import system_for
+
+__all__ = ["Registration", "register"]
+
+
+class _Backend(Protocol):
+    """What one operating system needs. Making one registers the table as it is."""
+
+    def update(self) -> None:
+        """Catches up with the table, or raises and keeps what was registered."""
+
+    def close(self) -> None:
+        """Withdraws everything, and only then frees it. Is called once."""
+
+
+# The process points into these, so they stay alive even if their users drop them.
+_open: set["Registration"] = set()
+_lock = threading.RLock()
+
+
+class Registration:
+    """A table that the process knows of, until `close`. `register` makes one."""
+
+    def __init__(self, table: FunctionTable, backend: _Backend) -> None:
+        self._table, self._backend = table, backend
+        _open.add(self)
+
+    def __enter__(self) -> "Registration":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Registration of {self._table!r}, {'open' if self in _open else 'closed'}>"
+
+    def update(self) -> None:
+        """Tells the process of the functions that were added and removed since the last time."""
+        with _lock:
+            if self not in _open:
+                raise UnwindError("its registration is closed", place=_place(self._table))
+            self._backend.update()
+
+    def close(self) -> None:
+        """Withdraws the table and frees the buffers. Does nothing the second time."""
+        with _lock:
+            if self in _open:
+                self._backend.close()
+                _open.remove(self)
+
+
+def register(
+    table: FunctionTable,
+    *,
+    xdata_room: int = 0,
+    personality: int | None = None,
+    lsda: Callable[[Entry], int | None] | None = None,
+    gdb: bool = False,
+    perf_map: bool = False,
+) -> Registration:
+    """Registers a table with the unwinder of this process.
+
+    Windows needs `xdata_room`, the bytes that are reserved and writable behind the arena.
+    On Linux and macOS, `personality` is the address of the functions' personality routine, and
+    `lsda` returns the address of an entry's data for it. On Linux, `gdb` and `perf_map` also tell
+    those tools, which name each function after its owner.
+    """
+    if not isinstance(table, FunctionTable):
+        raise UnwindError(f"register needs a FunctionTable, not {type(table).__name__}")
+    system = system_for(table.arch)
+    if system != "Linux" and (gdb or perf_map):
+        raise UnwindError(f"gdb and perf_map are for Linux, and this is {system}")
+    if system == "Windows" and (personality is not None or lsda is not None):
+        raise UnwindError("Windows takes no personality or lsda: give the blocks a handler")
+
+    with _lock:
+        _check_unclaimed(table)
+        if system == "Windows":
+            from jitunwind.host._windows import GrowableTable
+
+            return Registration(table, GrowableTable(table, xdata_room=xdata_room))
+
+        from jitunwind.host._posix import FrameTable
+
+        frames = FrameTable(table, personality=personality, lsda=lsda, gdb=gdb, perf_map=perf_map)
+        return Registration(table, frames)
+
+
+def _check_unclaimed(table: FunctionTable) -> None:
+    """No unwinder defines which of two descriptions of one address wins."""
+    for other in (registration._table for registration in _open):
+        if table.base < other.base + other.size and other.base < table.base + table.size:
+            cause = f"it overlaps the {_place(other)}, which is still registered"
+            raise UnwindError(cause, place=_place(table))
+
+
+def _place(table: FunctionTable) -> str:
+    return f"arena at {table.base:#x}"
