@@ -1,16 +1,44 @@
 """A table's `.xdata`, in which identical blocks are stored once."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from jitunwind._walk.storage import GrowingBytes, Integers, SortedRows
+from jitunwind._walk.ragged import runs, starts_of
+from jitunwind._walk.storage import GrowingBytes, Integers, SortedRows, Words
 
 # The index has a row for each stored block. Its key is the block's hash and then its offset, so
 # that blocks with one hash are neighbours. A dict would cost several times the memory.
 _KEY, _SIZE, _USERS = range(3)
 _OFFSETS = 1 << 32
 _HASH_PRIME = 1_327_217_909  # below 2**31, so that a key fits an int64
+
+
+class _Blocks(NamedTuple):
+    """Many blocks in one array. Starts and counts are in words."""
+
+    words: Words
+    starts: Integers
+    counts: Integers
+
+    def pick(self, indexes: Integers) -> "_Blocks":
+        return _Blocks(self.words, self.starts[indexes], self.counts[indexes])
+
+    def joined(self) -> Words:
+        return self.words[runs(self.starts, self.counts)]
+
+    def read(self, index: int) -> bytes:
+        return self.words[self.starts[index] :][: self.counts[index]].tobytes()
+
+    def differ(self, others: "_Blocks") -> NDArray[np.bool_]:
+        """For each block, whether it differs from the other with its index."""
+        counts = np.minimum(self.counts, others.counts)
+        unequal = self._replace(counts=counts).joined() != others._replace(counts=counts).joined()
+        differ: NDArray[np.bool_] = self.counts != others.counts
+        differ[np.searchsorted(np.cumsum(counts), np.flatnonzero(unequal), side="right")] = True
+        return differ
 
 
 class XdataPool:
@@ -40,6 +68,29 @@ class XdataPool:
             self.data.append(block)
         return key % _OFFSETS
 
+    def acquire_all(self, words: Words, counts: Integers) -> Integers:
+        """Does what `acquire` would for each block in turn, given their words end to end."""
+        blocks = _Blocks(words, starts_of(counts), counts)
+        lowest = _lowest_keys(blocks)
+        originals = _first_copies(blocks, lowest)
+        users = np.bincount(originals, minlength=len(counts))
+        distinct = np.flatnonzero(users)
+        blocks, lowest = blocks.pick(distinct), lowest[distinct]
+
+        rows = self._find_all(blocks, lowest)
+        self.unused -= int(rows[rows[:, _USERS] == 0, _SIZE].sum())
+        new = np.flatnonzero(rows[:, _KEY] < 0)
+        sizes = 4 * blocks.counts[new]
+        rows[new, _KEY] = lowest[new] + len(self.data) + starts_of(sizes)
+        rows[new, _SIZE], rows[new, _USERS] = sizes, 0
+        rows[:, _USERS] += users[distinct]
+        self.data.append(blocks.pick(new).joined().tobytes())
+        self._index.merge(rows[np.argsort(rows[:, _KEY])])
+
+        offsets = np.empty_like(counts)
+        offsets[distinct] = rows[:, _KEY] % _OFFSETS
+        return offsets[originals]
+
     def release(self, offset: int, size: int) -> None:
         key = _lowest_key(self.read(offset, size)) + offset
         if row := self._index.floor(key):
@@ -68,6 +119,40 @@ class XdataPool:
                 return row
             row = self._index.floor(row[_KEY] - 1)
         return None
+
+    def _find_all(self, blocks: _Blocks, lowest: Integers) -> Integers:
+        """The row of each block, or a row of -1."""
+        _, rows = self._index.floors(lowest + _OFFSETS - 1, slice(None))
+        rows[rows[:, _KEY] < lowest] = -1
+        hits = np.flatnonzero(rows[:, _KEY] >= 0)
+        words = np.frombuffer(self.data.view(), "<u4")
+        stored = _Blocks(words, rows[hits, _KEY] % _OFFSETS // 4, rows[hits, _SIZE] // 4)
+        for index in hits[blocks.pick(hits).differ(stored)].tolist():  # two blocks with one hash
+            rows[index] = self._find(blocks.read(index)) or -1
+        return rows
+
+
+def _first_copies(blocks: _Blocks, lowest: Integers) -> Integers:
+    """For each block, the index of the first that equals it."""
+    keys = np.sort(lowest + np.arange(len(lowest)))
+    order, hashes = keys % _OFFSETS, keys // _OFFSETS
+    leads = np.append(True, hashes[1:] != hashes[:-1])
+    firsts = np.empty_like(order)
+    firsts[order] = order[leads][np.cumsum(leads) - 1]
+    copies = order[~leads]
+    clashes = copies[blocks.pick(copies).differ(blocks.pick(firsts[copies]))]
+    seen: dict[bytes, int] = {}
+    for index in clashes.tolist():  # two blocks with one hash
+        firsts[index] = seen.setdefault(blocks.read(index), index)
+    return firsts
+
+
+def _lowest_keys(blocks: _Blocks) -> Integers:
+    """`_lowest_key` of each block. They must lie end to end."""
+    weights = np.array([pow(1 << 32, n, _HASH_PRIME) for n in range(blocks.counts.max())], np.int64)
+    terms = weights[runs(np.zeros_like(blocks.counts), blocks.counts)] * blocks.words
+    sums: Integers = np.add.reduceat(terms % _HASH_PRIME, blocks.starts)
+    return sums % _HASH_PRIME * _OFFSETS
 
 
 def _lowest_key(block: bytes) -> int:

@@ -1,11 +1,13 @@
 """Two numpy containers that stay cheap when they change one item at a time."""
 
 from bisect import bisect_right
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
 Integers = NDArray[np.int64]
+Words = NDArray[np.uint32]
 
 _PAGE_ROWS = 512
 
@@ -34,7 +36,7 @@ class GrowingBytes:
 
 
 class SortedRows:
-    """Rows of integers, sorted by a unique key in column 0.
+    """Rows of integers, sorted by a unique key in column 0, which is never negative.
 
     They are kept in short pages, so that a change anywhere copies one page and not all rows.
     """
@@ -61,17 +63,19 @@ class SortedRows:
         number, count = self._seek(key)
         return self._pages[number][count - 1].tolist() if count else None
 
-    def floors(self, keys: Integers, column: int) -> tuple[Integers, Integers]:
-        """The index of each key's floor and one column of it, or -1 for both."""
-        indexes, values = np.full((2, len(keys)), -1, np.int64)
+    def floors(self, keys: Integers, columns: slice) -> tuple[Integers, Integers]:
+        """The index of each key's floor and these columns of it, or -1 for all."""
+        indexes = np.full(len(keys), -1, np.int64)
+        values = np.full((len(keys), self._no_rows[:, columns].shape[1]), -1, np.int64)
+        if not self._pages:
+            return indexes, values
         order = np.argsort(keys)
         keys = keys[order]
-        edges = np.append(np.searchsorted(keys, self._first_keys), len(keys))
-        for number in np.flatnonzero(np.diff(edges)):
-            page, share = self._pages[number], slice(edges[number], edges[number + 1])
+        for number, share in self._shares(keys, self._first_keys[0]):
+            page = self._pages[number]
             found = np.searchsorted(page[:, 0], keys[share], side="right") - 1
             indexes[order[share]] = self._page_indexes()[number] + found
-            values[order[share]] = page[found, column]
+            values[order[share]] = page[found, columns]
         return indexes, values
 
     def columns(self, which: slice = slice(None)) -> Integers:
@@ -83,6 +87,17 @@ class SortedRows:
         number, count = self._seek(int(rows[0, 0]))
         page = self._pages[number] if self._pages else self._no_rows
         self._replace(slice(number, number + 1), np.concatenate((page[:count], rows, page[count:])))
+
+    def merge(self, rows: Integers) -> None:
+        """Adds sorted rows that belong anywhere. One with a present key replaces that row."""
+        # From the last page to the first, because a page that grows renumbers those after it.
+        for number, share in reversed(list(self._shares(rows[:, 0], 0))):
+            page = self._pages[number] if self._pages else self._no_rows
+            merged = np.concatenate((page, rows[share]))
+            if len(page) and page[-1, 0] >= rows[share.start, 0]:
+                merged = merged[np.argsort(merged[:, 0], kind="stable")]
+                merged = merged[np.append(merged[:-1, 0] != merged[1:, 0], True)]
+            self._replace(slice(number, number + 1), merged)
 
     def delete(self, key: int) -> None:
         number, count = self._seek(key)
@@ -99,6 +114,12 @@ class SortedRows:
         if number < 0:
             return 0, 0
         return number, bisect_right(self._pages[number][:, 0].data, key)
+
+    def _shares(self, keys: Integers, lowest: int) -> Iterator[tuple[int, slice]]:
+        """Each page that some of these sorted keys belong in, and which do, from `lowest` up."""
+        edges = np.append(np.searchsorted(keys, [lowest, *self._first_keys[1:]]), len(keys))
+        for number in np.flatnonzero(np.diff(edges)).tolist():
+            yield number, slice(edges[number], edges[number + 1])
 
     def _replace(self, old: slice, rows: Integers) -> None:
         if len(rows) > _PAGE_ROWS:

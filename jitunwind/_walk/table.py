@@ -7,6 +7,7 @@ base                                base + size
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -171,11 +172,13 @@ class FunctionTable:
             integers(epilog_offsets, "epilog_offsets"),
         )
         batch.check_arrays()
-        owners = [None] * len(starts) if owners is None else _listed(owners, "owners")
+        owners = _listed(repeat(None, len(starts)) if owners is None else owners, "owners")
         if len(owners) != len(starts):
             raise UnwindError(f"there are {len(starts)} addresses, but {len(owners)} owners")
         if len(starts):
-            encoded = EncodedBatch(batch, self._check_batch(batch), layout == "compact", _view(code))
+            encoded = EncodedBatch(
+                batch, self._check_batch(batch), layout == "compact", _view(code)
+            )
             self._check_reach(batch, encoded)
             self._insert_batch(batch, encoded, self._keep_all(owners))
 

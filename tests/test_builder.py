@@ -1,0 +1,262 @@
+"""Built frames, judged by Unicorn, by llvm-mc, by `verify` and by the packed words that exist."""
+
+import re
+from itertools import product
+
+import pytest
+import unicorn
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jitunwind as ju
+from jitunwind._arch import architecture
+from jitunwind._format.packed import pack
+from tests.support import emulate, llvm
+from tests.support.emulate import CALLEE_SAVED, register_id
+
+both = pytest.mark.parametrize("arch", ["arm64", "arm"])
+
+CODE, CALLER, TOP, PAGE = 0x10000, 0x11000, 0x200_0000, 4096
+LINK = {"arm64": "x30", "arm": "lr"}
+POINTER = {"arm64": "x29", "arm": "r11"}
+NOP = {"arm64": bytes.fromhex("1f2003d5"), "arm": bytes.fromhex("00bf")}
+ALLOCA = {"arm64": bytes.fromhex("ff0301d1"), "arm": bytes.fromhex("90b0")}  # sub sp, sp, #64
+BRANCH = {"arm64": bytes.fromhex("20001fd6"), "arm": bytes.fromhex("0847")}  # br x1, bx r1
+EDGES = [0, 1, 8, 480, 496, 504, 512, 4044, 4064, 4080, 4088, 4096, 8192, 12300, 999_999]
+
+
+def requests(arch):
+    return st.fixed_dictionaries(
+        {
+            "save": st.sets(st.sampled_from(CALLEE_SAVED[arch])),
+            "locals_size": st.sampled_from(EDGES) | st.integers(0, 70_000),
+            "frame_pointer": st.booleans(),
+            "alloca": st.booleans(),
+            "leaf": st.booleans(),
+            "pac": st.booleans() if arch == "arm64" else st.just(False),
+        }
+    )
+
+
+def function(arch, frame, body, tail_call=None):
+    code = ju.CodeBuffer()
+    info = ju.UnwindInfo(arch, code)
+    frame.write_prolog(code, info)
+    code.write(body)
+    frame.write_epilog(code, info, tail_call=tail_call)
+    info.close()
+    return bytes(code), info.allocate()
+
+
+@pytest.fixture(scope="module")
+def processors():
+    cpus = {arch: emulate.processor(arch) for arch in LINK}
+    for cpu in cpus.values():
+        cpu.mem_map(CODE, 2 * PAGE)
+        cpu.mem_map(TOP - (1 << 24), (1 << 24) + PAGE)
+    return cpus
+
+
+class Run:
+    """One call under Unicorn, which notes the stack addresses that are touched."""
+
+    def __init__(self, cpu, arch, code):
+        self.cpu, self.arch, self.thumb, self.touched = cpu, arch, int(arch == "arm"), []
+        cpu.mem_write(CODE, code)
+        cpu.ctl_remove_cache(CODE, CALLER)
+        self.entry = {name: 0x5000 + n for n, name in enumerate(CALLEE_SAVED[arch])} | {"sp": TOP}
+        arguments = {name: 0x100 + n for n, name in enumerate(emulate.INTEGERS[arch][:4])}
+        self.entry |= arguments | {emulate.INTEGERS[arch][1]: CALLER | self.thumb}
+        self.write(self.entry | {LINK[arch]: CALLER | self.thumb})
+
+    def read(self, name):
+        return self.cpu.reg_read(register_id(self.arch, name))
+
+    def write(self, registers):
+        for name, value in registers.items():
+            self.cpu.reg_write(register_id(self.arch, name), value)
+
+    def go(self, start, end):
+        hook = self.cpu.hook_add(
+            unicorn.UC_HOOK_MEM_READ | unicorn.UC_HOOK_MEM_WRITE,
+            lambda cpu, access, address, *_: self.touched.append(address),
+        )
+        try:
+            self.cpu.emu_start(start | self.thumb, end, count=100_000)
+        finally:
+            self.cpu.hook_del(hook)
+        assert self.read("pc") == end
+
+
+@both
+@given(data=st.data(), tail=st.booleans())
+def test_a_frame_runs_and_is_where_it_says(processors, arch, data, tail):
+    request = data.draw(requests(arch))
+    frame = ju.build_frame(arch, **request)
+    body = ALLOCA[arch] if request["alloca"] else NOP[arch]
+    code, blocks = function(arch, frame, body, BRANCH[arch] if tail else None)
+    ending = frame.teardown + BRANCH[arch] if tail else frame.epilog
+    assert code == frame.prolog + body + frame.reset_sp + ending
+    assert ju.verify(code, blocks).verdict == "proved"
+
+    run = Run(processors[arch], arch, code)
+    if frame.prolog:
+        run.go(CODE, CODE + len(frame.prolog))
+    sp, saved = run.read("sp"), dict(frame.saved)
+    assert (TOP - sp, sp % (8 if arch == "arm" else 16)) == (frame.size, 0)
+    chained = request["frame_pointer"] or request["alloca"]
+    implied = {POINTER[arch], LINK[arch]} if chained else set() if request["leaf"] else {LINK[arch]}
+    assert saved.keys() == request["save"] | implied
+    for name in saved.keys() - {LINK[arch]}:
+        assert int.from_bytes(run.cpu.mem_read(sp + saved[name], 4), "little") == run.entry[name]
+    if chained:
+        word = 4 if arch == "arm" else 8
+        assert frame.frame_pointer == (POINTER[arch], run.read(POINTER[arch]) - sp)
+        assert saved[POINTER[arch]] == frame.frame_pointer[1] == saved[LINK[arch]] - word
+    else:
+        assert frame.frame_pointer is None
+
+    # The body may use all of its locals, and every register that was saved.
+    assert frame.locals_offset + request["locals_size"] <= frame.size
+    run.cpu.mem_write(sp + frame.locals_offset, b"\xee" * request["locals_size"])
+    run.write(dict.fromkeys(saved.keys() - ({POINTER[arch]} if chained else set()), 0xBAD))
+    run.go(CODE + len(frame.prolog), CALLER)
+    assert {name: run.read(name) for name in run.entry} == run.entry
+
+
+@pytest.mark.parametrize(
+    ("arch", "size"), [*product(LINK, [4096, 8191, 8192, 70_000, 10**6]), ("arm64", 16 * 10**6)]
+)
+@pytest.mark.parametrize("options", [{"leaf": True}, {"alloca": True, "save": ["d8"]}])
+def test_a_large_frame_touches_each_page_in_turn(processors, arch, size, options):
+    frame = ju.build_frame(arch, locals_size=size, **options)
+    run = Run(processors[arch], arch, frame.prolog + NOP[arch])
+    run.go(CODE, CODE + len(frame.prolog))
+    lowest = TOP
+    for address in run.touched:
+        assert address // PAGE >= lowest // PAGE - 1
+        lowest = min(lowest, address)
+    assert -4 <= lowest - run.read("sp") < PAGE
+
+
+def packed_frames(arch):
+    """The registers, chain and size of the frame of every packed word that the encoder writes."""
+    if arch == "arm64":
+        sizes = [*range(14), *range(30, 44), *range(254, 268)]
+        fields = product([*range(1 << 7)], range(4), sizes)
+        words = (saves << 13 | chain << 21 | size << 23 for saves, chain, size in fields)
+    else:
+        fields = product(range(3), range(1 << 6), [0, 1, 2, 3, 126, 127, 128, 129, 1010, 1011])
+        words = (ret << 13 | saves << 16 | size << 22 for ret, saves, size in fields)
+    for word in words:
+        try:
+            record = ju.Block(arch, 0, 0, packed=word | 0x1001).decode()
+        except ju.UnwindError:
+            continue
+        if pack(architecture(arch), record.prolog, record.epilogs[0].codes):
+            steps = [code.step for code in record.prolog]
+            saved = {name for step in steps for name in step.registers}
+            kinds = {step.kind for step in steps}
+            yield saved, bool(kinds & {"frame", "nop"}), "sign" in kinds, sum(s.size for s in steps)
+
+
+@both
+def test_it_packs_whenever_a_packed_word_has_such_a_frame(arch):
+    """Every set of registers, each at a share of the sizes around the limits."""
+    alignment, tried = 8 if arch == "arm" else 16, 0
+    for number, (saved, chained, pac, size) in enumerate(packed_frames(arch)):
+        if size % alignment or (arch == "arm64" and number % 5):
+            continue
+        room = sum(4 if name[0] in "rl" else 8 for name in saved)
+        room += -room % 16 if arch == "arm64" else 0
+        frame = ju.build_frame(
+            arch, save=saved, locals_size=size - room, frame_pointer=chained, leaf=True, pac=pac
+        )
+        (block,) = function(arch, frame, NOP[arch])[1]
+        assert (block.packed is not None, frame.size) == (True, size), (saved, chained, size)
+        tried += 1
+    assert tried > 100
+
+
+@pytest.mark.parametrize(("size", "taken"), [(480, 496), (481, 528), (496, 528), (512, 528)])
+def test_it_pads_past_the_one_chained_size_that_cannot_pack(size, taken):
+    frame = ju.build_frame("arm64", locals_size=size, alloca=True)
+    (block,) = function("arm64", frame, ALLOCA["arm64"])[1]
+    assert (frame.size, block.xdata) == (taken, None)
+
+
+@pytest.mark.judge
+@pytest.mark.parametrize(
+    ("arch", "options", "source"),
+    [
+        (
+            "arm64",
+            {"save": ["x19", "x20", "x21", "d8", "d9"], "locals_size": 20},
+            "stp x19, x20, [sp, #-48]!; stp x21, x30, [sp, #16]; stp d8, d9, [sp, #32]; "
+            "sub sp, sp, #32; add sp, sp, #32; ldp d8, d9, [sp, #32]; ldp x21, x30, [sp, #16]; "
+            "ldp x19, x20, [sp], #48; ret",
+        ),
+        (
+            "arm64",
+            {"save": ["d9", "d11"], "locals_size": 8192, "frame_pointer": True, "pac": True},
+            "pacibsp; str d9, [sp, #-16]!; str d11, [sp, #8]; mov x16, #0; 1: ldr xzr, [sp, x16]; "
+            "sub x16, x16, #4096; cmn x16, #12288; b.ne 1b; sub sp, sp, #8192; sub sp, sp, #16; "
+            "stp x29, x30, [sp]; mov x29, sp; ldp x29, x30, [sp]; add sp, sp, #16; "
+            "add sp, sp, #8192; ldr d11, [sp, #8]; ldr d9, [sp], #16; autibsp; ret",
+        ),
+        (
+            "arm",
+            {"save": ["r4", "r5"], "locals_size": 600, "frame_pointer": True},
+            "push {r4, r5, r11, lr}; add.w r11, sp, #8; subw sp, sp, #600; addw sp, sp, #600; "
+            "pop {r4, r5, r11, pc}",
+        ),
+        (
+            "arm",
+            {"save": ["r8", "d8", "d9"], "locals_size": 8192, "alloca": True},
+            "str r8, [sp, #-4]!; vpush {d8, d9}; mvn r12, #3; 1: str.w r12, [sp, r12]; "
+            "sub.w r12, r12, #4096; cmn.w r12, #12288; bpl 1b; sub.w sp, sp, #8192; sub sp, #4; "
+            "push {r11, lr}; mov r11, sp; pop {r11, lr}; add sp, #4; add.w sp, sp, #8192; "
+            "vpop {d8, d9}; ldr r8, [sp], #4; bx lr",
+        ),
+    ],
+)
+def test_the_bytes_are_those_of_llvm_mc(arch, options, source):
+    frame = ju.build_frame(arch, **options)
+    assert frame.prolog + frame.epilog == llvm.code(arch, source.replace("; ", "\n") + "\n")
+
+
+def test_equal_requests_share_one_immutable_frame():
+    frame = ju.build_frame("arm64", save=["x20", "LR", "x19"], frame_pointer=True)
+    assert frame is ju.build_frame("arm64", save=("x19", "x20", "fp"), frame_pointer=True)
+    for value, name in ((frame, "size"), (frame.shape, "prolog")):
+        with pytest.raises(AttributeError):
+            setattr(value, name, 0)
+
+
+@pytest.mark.parametrize(
+    ("arch", "options", "message"),
+    [
+        ("x86", {}, "x86"),
+        ("arm64", {"save": ["x0"]}, "saves x19-x30 and d8-d15, not 'x0'"),
+        ("arm", {"save": "r4"}, "a list of register names"),
+        ("arm", {"pac": True}, "no pointer authentication"),
+        ("arm", {"locals_size": 1_000_001}, "from 0 to 1,000,000"),
+        ("arm64", {"locals_size": -1}, "from 0 to 16,000,000"),
+        ("arm64", {"locals_size": 1.5}, "must be an integer"),
+    ],
+)
+def test_a_bad_request_is_refused(arch, options, message):
+    with pytest.raises(ju.UnwindError, match=re.escape(message)):
+        ju.build_frame(arch, **options)
+
+
+def test_a_refused_write_writes_nothing():
+    frame, code = ju.build_frame("arm64"), ju.CodeBuffer()
+    with pytest.raises(ju.UnwindError, match="the UnwindInfo for arm"):
+        frame.write_prolog(code, ju.UnwindInfo("arm", code))
+    with pytest.raises(ju.UnwindError, match="of that buffer"):
+        frame.write_prolog(code, ju.UnwindInfo("arm64", ju.CodeBuffer()))
+    for branch in (b"", NOP["arm64"], BRANCH["arm64"] * 2, "b f"):
+        with pytest.raises(ju.UnwindError, match="tail_call must be"):
+            frame.write_epilog(code, ju.UnwindInfo("arm64", code), tail_call=branch)
+    assert bytes(code) == b""
