@@ -106,7 +106,7 @@ EPILOG = ".seh_startepilogue; add sp, sp, #16; .seh_stackalloc 16"
         ("arm64", "\n.seh_proc f\nret", 2, ".seh_endproc is missing"),
         ("arm64", "\n.seh_nop", 2, "between .seh_proc and .seh_endproc"),
         ("arm64", function(".seh_proc g"), 2, "line 1 is still open"),
-        ("arm64", function("ret"), 1, ".seh_endprologue is missing"),
+        ("arm64", function("nop; .seh_nop; ret"), 2, ".seh_endprologue is missing"),
         ("arm64", function(".seh_endprologue"), 1, "empty"),
         ("arm64", function("/*", "*/ oops"), 3, "unknown instruction"),
         ("arm64", function("nop", ".seh_nop", "nop", ".seh_endprologue"), 4, "no .seh_ directive"),
@@ -156,7 +156,7 @@ def test_a_conditional_epilog(saved):
 
 def test_references_that_leave_the_function_are_listed(saved):
     source = "helper: ret\n" + function(".seh_endprologue", "ldr w0, =0x12345; b helper; b f")
-    (encoded,) = cli.encode(saved(source), "arm64")
+    _, encoded = cli.encode(saved(source), "arm64")
     assert (encoded["section"], encoded["offset"], encoded["relocations"]) == (".text", 4, [])
     assert encoded["outside"] == [{"offset": 0, "target": 16}, {"offset": 4, "target": 0}]
 
@@ -242,7 +242,7 @@ def test_a_damaged_file_is_encoded_or_refused_with_a_line(arch, data):
     damage = data.draw(st.text("\n ,;:#[]{}()!-.\"'=@019fbrx²é", max_size=3))
     damaged = (text[:at] + damage + text[at + length :]).encode()
     try:
-        for each in read_source(damaged, arch, "f.s"):
+        for each in read_source(damaged, arch, "f.s").functions:
             assert each.encode(layout="compact", max_fragment=None)[-1].end == len(each.code)
     except UnwindError as error:
         place = str(error).split(":")

@@ -17,7 +17,8 @@ def assert_same_code(tmp_path, arch, source):
     path.write_text(source)
     functions = cli.encode(path, arch)
     expected = llvm.text(arch, source)
-    assert len(functions) == len(re.findall(r"\.seh_proc\b", source))
+    described = [function for function in functions if "inferred" not in function]
+    assert len(described) == len(re.findall(r"\.seh_proc\b", source))
     for function in functions:
         start = function["offset"]
         end = start + function["blocks"][-1]["end"]

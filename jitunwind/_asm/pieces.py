@@ -31,6 +31,11 @@ class Piece(ABC):
     def can_shrink(self) -> bool:
         return False
 
+    @property
+    def symbols(self) -> list[Symbol]:
+        """Those that its bytes depend on."""
+        return []
+
     def shrink(self) -> None:  # noqa: B027 (most pieces have one size)
         """Take the smallest size, as the start of a layout."""
 
@@ -82,6 +87,10 @@ class Reference(Piece):
     @property
     def can_shrink(self) -> bool:
         return len(self._forms) > 1
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        return [item for item in self._target if isinstance(item, Symbol)]
 
     def pin(self) -> None:
         self._forms = (self._form,)
@@ -154,6 +163,10 @@ class Field(Piece):
         self, value: Expression, encode: Callable[[int], bytes], size: int, relocation: str = ""
     ) -> None:
         self._value, self._encode, self.size, self._relocation = value, encode, size, relocation
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        return [item for item in self._value if isinstance(item, Symbol)]
 
     def placeholder(self) -> bytes:
         try:

@@ -22,6 +22,7 @@ _NEEDS_EXPANSION = (".macro", ".irp", ".if", ".include")
 class Repeat(NamedTuple):
     statement: Statement
     body: "list[Statement | Repeat]"
+    closing: Statement
 
 
 class Program:
@@ -47,36 +48,38 @@ class Program:
 
     def run(self, statements: Iterable[Statement]) -> None:
         self._repeated = 0
-        self._run(self._nest(iter(statements), None, 0))
+        self._run(self._nest(iter(statements), 0))
 
-    def _nest(
-        self, statements: Iterator[Statement], opening: Statement | None, depth: int
-    ) -> Iterator[Statement | Repeat]:
+    def _nest(self, statements: Iterator[Statement], depth: int) -> Iterator[Statement | Repeat]:
+        """Gather each `.rept` with its body. Inside one, stop after its `.endr`."""
         for statement in statements:
             if statement.name in (".rept", ".rep"):
                 if depth == MAX_NESTING:
                     raise self.blame(statement, UnwindError(f"nested more than {depth} deep"))
-                yield Repeat(statement, list(self._nest(statements, statement, depth + 1)))
+                body = list(self._nest(statements, depth + 1))
+                closing = body.pop() if body else None
+                if not isinstance(closing, Statement) or closing.name != ".endr":
+                    raise self.blame(statement, UnwindError(".endr is missing"))
+                yield Repeat(statement, body, closing)
             elif statement.name != ".endr":
                 yield statement
-            elif opening:
+            elif depth:
+                yield statement
                 return
             else:
                 raise self.blame(statement, UnwindError("no .rept is open"))
-        if opening:
-            raise self.blame(opening, UnwindError(".endr is missing"))
 
     def _run(self, body: Iterable[Statement | Repeat]) -> None:
         for item in body:
             if isinstance(item, Repeat):
-                self._repeat(item)
+                self.run_repeat(item)
                 continue
             try:
                 self.execute(item)
             except UnwindError as error:
                 raise self.blame(item, error) from None
 
-    def _repeat(self, repeat: Repeat) -> None:
+    def run_repeat(self, repeat: Repeat) -> None:
         try:
             count = self.count(repeat.statement.operands)
         except UnwindError as error:
@@ -92,17 +95,21 @@ class Program:
                         raise UnwindError(f"expands to more than {MAX_REPEATED:,} statements")
                 # A body of odd size gets a second round, which finds a misaligned instruction.
                 elif left < count - 1 or (len(self.section.data) - start) % self.section.unit == 0:
-                    self.repeat(bytes(self.section.data[start:]), left)
+                    self.copy_round(start, left)
                     return
             except UnwindError as error:
                 raise self.blame(repeat.statement, error) from None
+
+    def copy_round(self, start: int, times: int) -> None:
+        """Stand in for the rounds of a `.rept` that would only append the same bytes again."""
+        self.repeat(bytes(self.section.data[start:]), times)
 
     def _state(self) -> object:
         return self.effects, self.symbols.changes, self.slots
 
     def execute(self, statement: Statement) -> None:
         self.statement = statement
-        _, name, operands = statement
+        name, operands = statement.name, statement.operands
         if name == LABEL:
             self.symbols.define_label(operands)
         elif name.startswith("."):

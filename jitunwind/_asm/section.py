@@ -109,12 +109,19 @@ class Section:
         cause = f"branch sizes have not settled after {MAX_PASSES} passes; write some with .w"
         raise blame((grown or piece).statement, UnwindError(cause))
 
-    def references(self, start: Mark, end: Mark) -> Iterator[tuple[int, int]]:
-        """The offset and the destination of each resolved reference between two marks."""
-        first, last = (bisect_left(self.pieces, m.position, key=_POSITION) for m in (start, end))
+    def address(self, position: int) -> int:
+        """The offset that a position has come to."""
+        return self.offset(self.mark_at(position))
+
+    def references(self, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """The offset and the destination of each resolved reference between two offsets."""
+        first, last = (
+            bisect_left(self.pieces, offset, key=lambda piece: self.address(piece.position))
+            for offset in (start, end)
+        )
         for piece in self.pieces[first:last]:
             if isinstance(piece, Reference):
-                address = self.offset(self.mark_at(piece.position))
+                address = self.address(piece.position)
                 if (destination := piece.destination(self, address)) is not None:
                     yield address, destination
 

@@ -34,6 +34,8 @@ class Statement(NamedTuple):
     line: int
     name: str  # a mnemonic or a directive in lower case, or LABEL
     operands: str
+    start: int = 0  # where it stands in the text, once that has `plain_line_ends`
+    end: int = 0
 
     def __str__(self) -> str:
         if self.name == LABEL:
@@ -47,26 +49,39 @@ def quote(text: str) -> str:
     return f"`{text}`" if len(text) <= _LONGEST_QUOTE else f"`{text[:_LONGEST_QUOTE]}...`"
 
 
+def plain_line_ends(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def statements(arch: str, text: str) -> Iterator[Statement]:
-    text = _COMMENTS[arch].sub(_blank_comment, text.replace("\r\n", "\n").replace("\r", "\n"))
+    text = _COMMENTS[arch].sub(_blank_comment, plain_line_ends(text))
+    line_start = 0
     for number, line in enumerate(text.split("\n"), 1):
-        for part in _STATEMENT.findall(line) if ";" in line else (line,):
-            start = 0
-            while ":" in part and (label := _LABEL.match(part, start)):
-                yield Statement(number, LABEL, label[1])
-                start = label.end()
-            rest = part[start:].strip()
+        for column, part in _parts(line) if ";" in line else ((0, line),):
+            base, done = line_start + column, 0
+            while ":" in part and (label := _LABEL.match(part, done)):
+                done = label.end()
+                yield Statement(number, LABEL, label[1], base + label.start(1), base + done)
+            rest = part[done:].strip()
+            end = base + len(part.rstrip())
             if "=" in rest and (assignment := _ASSIGNMENT.match(rest)):
-                yield Statement(number, ".set", f"{assignment[1]}, {assignment[2]}")
+                operands = f"{assignment[1]}, {assignment[2]}"
+                yield Statement(number, ".set", operands, end - len(rest), end)
             elif rest:
                 name, operands = _MNEMONIC.findall(rest)[0]
-                yield Statement(number, name.lower(), operands)
+                yield Statement(number, name.lower(), operands, end - len(rest), end)
+        line_start += len(line) + 1
+
+
+def _parts(line: str) -> Iterator[tuple[int, str]]:
+    return ((match.start(), match[0]) for match in _STATEMENT.finditer(line))
 
 
 def _blank_comment(match: re.Match[str]) -> str:
     if match["unclosed"] is not None:
         return ";/*"  # refused as a statement, with its line
-    return match["keep"] or " " + "\n" * match[0].count("\n")
+    # Everything after the comment keeps its place.
+    return match["keep"] or "\n".join(" " * len(line) for line in match[0].split("\n"))
 
 
 def split(operands: str) -> list[str]:

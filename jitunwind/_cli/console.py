@@ -1,5 +1,6 @@
 """Input and output of the command line, where any stream may be missing, closed or not UTF-8."""
 
+import io
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -41,6 +42,23 @@ def show(lines: Iterable[str]) -> None:
         _write(sys.stdout, lines)
     except BrokenPipeError:
         pass  # the reader has all that it wants, as with `| head`
+    except OSError as error:
+        raise CannotRunError(f"cannot write the result: {error.strerror}") from None
+
+
+def show_text(text: str) -> None:
+    """Print source text. A file or a pipe gets it unchanged, in UTF-8, whatever the locale."""
+    stream = sys.stdout
+    if not isinstance(stream, io.TextIOWrapper) or stream.isatty():
+        show(text.expandtabs().removesuffix("\n").split("\n"))
+        return
+    try:
+        stream.flush()
+        # A stream of its own has nothing left for Python to flush on exit if writing fails.
+        with open(stream.fileno(), "wb", closefd=False) as file:
+            file.write(text.encode(errors="surrogateescape"))
+    except BrokenPipeError:
+        pass
     except OSError as error:
         raise CannotRunError(f"cannot write the result: {error.strerror}") from None
 

@@ -1,15 +1,18 @@
-"""A function of an assembly file, and its replay into an `UnwindInfo`."""
+"""A function of a file, and its unwind info: replayed from its directives, or else inferred."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
 from jitunwind import arm, arm64
 from jitunwind._asm.operands import CONDITIONS
 from jitunwind._emit.emitter import CodeBuffer
+from jitunwind._emit.infer import infer_info
 from jitunwind._emit.info import UnwindInfo
 from jitunwind._errors import UnwindError
+from jitunwind._files.placeholders import Relocation, pointed_outside
 from jitunwind._format.block import Block
 
 _COMMON_BOUNDARIES = (".seh_endprologue", ".seh_startepilogue", ".seh_endepilogue")
@@ -20,13 +23,6 @@ _THUMB_ENDINGS = {
     arm.nop(wide=True): (arm.end(opsize=4),),
     **{code: (code,) for code in (arm.end(), arm.end(opsize=2), arm.end(opsize=4))},
 }
-
-
-class Relocation(NamedTuple):
-    offset: int
-    kind: str  # as COFF names it, without IMAGE_REL_ARM_ or IMAGE_REL_ARM64_
-    symbol: str
-    addend: int
 
 
 class Handler(NamedTuple):
@@ -49,24 +45,47 @@ class Note(NamedTuple):
 class Function:
     name: str
     arch: str
-    section: str
-    offset: int  # within the section
     code: bytes
-    relocations: list[Relocation]
-    outside: list[tuple[int, int]]  # an instruction's offset, and its target's in the section
-    handler: Handler | None
-    notes: list[Note]
     place: str  # file:line
     place_of: Callable[[int], str]  # the same for an offset in the code
+    section: str = ".text"
+    offset: int = 0  # within the section
+    relocations: list[Relocation] = field(default_factory=list)
+    # An instruction's offset, and its target's in the section.
+    outside: list[tuple[int, int]] = field(default_factory=list)
+    handler: Handler | None = None
+    notes: list[Note] = field(default_factory=list)
+    helper_calls: Mapping[int, int] = field(default_factory=dict)  # as for `infer`
+
+    @property
+    def is_inferred(self) -> bool:
+        return not self.notes
 
     def encode(self, *, layout: str, max_fragment: int | None) -> list[Block]:
-        replay = _Replay(self, layout)
+        if self.is_inferred:
+            with self.blamed():
+                code = pointed_outside(self.code, self.relocations)
+                info = infer_info(self.arch, code, layout=layout, helper_calls=self.helper_calls)
+        else:
+            replay = _Replay(self, layout)
+            with self.blamed(lambda: replay.place):
+                info = replay.run()
+        with self.blamed():
+            if self.handler:
+                info.set_handler(0, self.handler.data)  # its address is the linker's to give
+            if max_fragment is not None:
+                info.split(max_size=max_fragment)
+            return info.allocate()
+
+    @contextmanager
+    def blamed(self, otherwise: Callable[[], str] | None = None) -> Iterator[None]:
+        """Turn the offset of an error into its place in the file."""
         try:
-            return replay.run(max_fragment)
+            yield
         except UnwindError as error:
-            has_code = error.offset is not None and error.offset < len(self.code)
-            place = self.place_of(error.offset or 0) if has_code else replay.place
-            raise UnwindError(error.cause, place=place) from None
+            if error.offset is not None and error.offset < len(self.code):
+                raise UnwindError(error.cause, place=self.place_of(error.offset)) from None
+            raise UnwindError(error.cause, place=otherwise() if otherwise else self.place) from None
 
 
 class _Replay:
@@ -79,7 +98,7 @@ class _Replay:
         self._part = "prolog"  # then "body" and "epilog" in turn
         self.place = function.place
 
-    def run(self, max_fragment: int | None) -> list[Block]:
+    def run(self) -> UnwindInfo:
         function, notes = self._function, self._function.notes
         for note, following in pairwise([*notes, Note(0, "", ".seh_endproc", "", b"")]):
             self.place = note.place
@@ -96,12 +115,8 @@ class _Replay:
             raise UnwindError(f".seh_end{self._part}ue is missing")
         self.place = function.place
         self._write_to(len(function.code))
-        if function.handler:
-            self._info.set_handler(0, function.handler.data)  # its address is the linker's to give
         self._info.close()
-        if max_fragment is not None:
-            self._info.split(max_size=max_fragment)
-        return self._info.allocate()
+        return self._info
 
     def _write_to(self, offset: int) -> None:
         self._buffer.write(self._function.code[self._buffer.location() : offset])

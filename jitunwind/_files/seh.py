@@ -1,4 +1,4 @@
-"""The unwind code that each of llvm-mc's `.seh_*` directives stands for."""
+"""From llvm-mc's `.seh_*` directives to the unwind codes that they stand for, and back."""
 
 import re
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from jitunwind import arm, arm64
 from jitunwind._asm.program import Program
 from jitunwind._asm.syntax import expect, quote, split
 from jitunwind._errors import UnwindError
+from jitunwind._model import Code
 
 _CORE_ALIASES = {"sb": "r9", "sl": "r10", "fp": "r11", "ip": "r12", "sp": "r13"}
 _CORE_ALIASES |= {"lr": "r14", "pc": "r15"}
@@ -114,4 +115,34 @@ def unwind_code(program: Program, name: str, operands: str) -> bytes:
     arguments = zip(kinds, expect(operands, len(kinds)), strict=True)
     return constructor(
         *(program.constant(text) if kind == "n" else text.lower() for kind, text in arguments)
+    )
+
+
+# The codes whose directive is not `.seh_` and their own name.
+_RENAMED = {
+    **dict.fromkeys(("alloc", "alloc_s", "alloc_m", "alloc_l"), "stackalloc"),
+    "alloc_w": "stackalloc_w",
+    "alloc_z": "allocz",
+    "machine_frame": "pushframe",
+    "end_nop": "nop",
+    "end_nop_w": "nop_w",
+}
+
+
+def directive_for(arch: str, code: Code) -> str:
+    step = code.step
+    name = f".seh_{_RENAMED.get(code.name, code.name)}"
+    if code.name.startswith("save_any"):
+        suffix = "p" * (len(step.registers) == 2) + "x" * code.name.endswith("_x")
+        name = f".seh_save_any_reg_{suffix}".rstrip("_")
+    if name not in _DIRECTIVES[arch]:
+        raise UnwindError(f"llvm-mc has no directive for {code}")
+    number = step.size or step.offset
+    if code.name in ("alloc_z", "save_zreg"):
+        number //= 8  # a step counts in eighths of a vector
+    is_list = arch == "arm" and step.kind == "save"
+    registers = f"{{{', '.join(step.registers)}}}" if is_list else "".join(step.registers[:1])
+    kinds, _ = _DIRECTIVES[arch][name]
+    return (
+        f"{name} {', '.join(str(number) if kind == 'n' else registers for kind in kinds)}".strip()
     )

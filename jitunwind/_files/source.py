@@ -1,34 +1,39 @@
 """Assembles a file written for llvm-mc, and notes where its `.seh_*` directives stand."""
 
-import json
 import re
-from array import array
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import NamedTuple
 
 from jitunwind._asm import data, syntax
 from jitunwind._asm.expressions import Symbol
 from jitunwind._asm.pieces import unresolved
-from jitunwind._asm.program import Program
+from jitunwind._asm.program import Program, Repeat
 from jitunwind._asm.section import Mark, Section
-from jitunwind._asm.syntax import Statement, expect, split, symbol_name
+from jitunwind._asm.syntax import LABEL, Statement, expect, quote, split, symbol_name
 from jitunwind._errors import UnwindError
 from jitunwind._files import seh
-from jitunwind._files.function import BOUNDARIES, Function, Handler, Note, Relocation
+from jitunwind._files.function import BOUNDARIES, Function, Handler, Note
+from jitunwind._files.ledger import Ledger
+from jitunwind._files.outline import Label, Outline, Uses
+from jitunwind._files.placeholders import Relocation
+from jitunwind._files.text import decode
 
-MAX_FILE_SIZE = 1 << 26
+_IF_RAW = "for machine code, give --input binary or --input hex"
 
 # These change neither the code nor its unwind info.
 _IGNORED = re.compile(
-    r"\.(?:globa?l|extern|weak(?:_anti_dep)?|scl|file|ident|loc|size|addrsig(?:_sym)?|comm"
+    r"\.(?:extern|weak_anti_dep|scl|file|ident|loc|size|addrsig(?:_sym)?|comm"
     r"|linkonce|thumb_func|arch(?:_extension)?|cpu|fpu|eabi_attribute|cv_\w+|cfi_\w+)"
 )
 # Nothing in these sections bears on the code, and they have directives of their own.
 _METADATA_SECTIONS = (".debug", ".gfids", ".giats", ".gljmp", ".gehcont", ".impcall", ".hybmp")
 _SWITCHES = (".text", ".data", ".bss", ".section", ".pushsection", ".popsection", ".previous")
-_GLOBAL = (*_SWITCHES, ".seh_", ".def", ".type", ".endef", ".set", ".equ")  # act in any section
+_EXPORTS = (".globl", ".global", ".weak")
+_IN_ANY_SECTION = (*_SWITCHES, *_EXPORTS, ".seh_", ".def", ".type", ".endef", ".set", ".equ")
 _PRIVATE_PREFIXES = {"arm64": ".L", "arm": "$M"}
 _COFF_FUNCTION_TYPE = 2
 
@@ -41,28 +46,52 @@ class _Procedure:
     opening: Statement
     start: Mark
     end: Mark | None = None
+    closing: Statement | None = None
     notes: list[tuple[Mark, Statement, bytes]] = field(default_factory=list)
     handler: str | None = None
     handler_data: Section | None = None
 
 
-def read_source(content: bytes, arch: str, path: str) -> list[Function]:
-    if len(content) > MAX_FILE_SIZE:
-        raise UnwindError(f"the file is larger than {MAX_FILE_SIZE >> 20} MiB", place=f"{path}:1")
-    encoding = json.detect_encoding(content)
-    # Comments in a legacy code page do no harm, and strings keep their bytes.
-    text = content.decode(encoding, "surrogateescape" if "utf-8" in encoding else "replace")
+class Origin(NamedTuple):
+    """A function, and what is needed to find it again in the text."""
+
+    function: Function
+    ledger: Ledger
+    opening: Statement  # its .seh_proc, or else its label
+    closing: Statement | None  # its .seh_endproc
+
+
+class Source(NamedTuple):
+    path: str
+    text: str  # with plain line ends
+    origins: list[Origin]
+
+    @property
+    def functions(self) -> list[Function]:
+        return [origin.function for origin in self.origins]
+
+    def error(self, statement: Statement, predicate: str) -> UnwindError:
+        return UnwindError(f"{statement} {predicate}", place=f"{self.path}:{statement.line}")
+
+
+def read_source(
+    content: bytes, arch: str, path: str, helpers: Mapping[str, int] | None = None
+) -> Source:
+    """`helpers` says, by name, how far a routine has moved sp when it returns."""
+    text = decode(content, path)
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise UnwindError("this is a binary file, not assembly text", place=f"{path}:{line}")
-    reader = _Reader(arch, path)
-    reader.run(syntax.statements(arch, text.removesuffix("\x1a")))
-    return reader.link()
+        cause = f"this is a binary file, not assembly text; {_IF_RAW}"
+        raise UnwindError(cause, place=f"{path}:{line}")
+    reader = _Reader(arch, path, helpers or {})
+    reader.run(syntax.statements(arch, text))
+    return Source(path, text, reader.link())
 
 
 class _Reader(Program):
-    def __init__(self, arch: str, path: str) -> None:
+    def __init__(self, arch: str, path: str, helpers: Mapping[str, int]) -> None:
         super().__init__(arch)
+        self._helpers = helpers
         self._path = path
         self._sections = {(".text", ""): self.section}
         self._previous = self.section
@@ -70,24 +99,51 @@ class _Reader(Program):
         self._described: Symbol | None = None  # between .def and .endef
         self._procedures: list[_Procedure] = []
         self._open: _Procedure | None = None
-        # Of each section: where its statements start, and their lines.
-        self._lines: dict[Section, tuple[array[int], array[int]]] = defaultdict(
-            lambda: (array("L"), array("L"))
-        )
+        self._ledgers: dict[Section, Ledger] = {}
+        self._labels: dict[Section, list[Label]] = defaultdict(list)
+        self._exported: set[str] = set()
+        self._linked: dict[Section, tuple[bytes, list[Relocation]]] = {}
+        self._repeat_depth = 0
+        self._is_assembly = False  # some statement has made sense
 
     def blame(self, statement: Statement, error: UnwindError) -> UnwindError:
-        return UnwindError(f"{statement}: {error.cause}", place=f"{self._path}:{statement.line}")
+        may_be_raw = not self._is_assembly and not statement.name.startswith(".")
+        cause = f"{statement}: {error.cause}" + f" ({_IF_RAW})" * may_be_raw
+        return UnwindError(cause, place=f"{self._path}:{statement.line}")
+
+    def _ledger(self, section: Section) -> Ledger:
+        if section not in self._ledgers:
+            self._ledgers[section] = Ledger(section)
+        return self._ledgers[section]
 
     def execute(self, statement: Statement) -> None:
-        section = self.section
-        if section.name.startswith(_METADATA_SECTIONS) and not statement.name.startswith(_GLOBAL):
+        section, name = self.section, statement.name
+        if section.name.startswith(_METADATA_SECTIONS) and not name.startswith(_IN_ANY_SECTION):
             return
         start = len(section.data)
         super().execute(statement)
-        if len(section.data) > start:
-            starts, lines = self._lines[section]
-            starts.append(start)
-            lines.append(statement.line)
+        self._is_assembly = True
+        if name != LABEL:
+            self._ledger(section).record(start, statement)
+        elif section.is_code:
+            text = statement.operands
+            symbol = None if text.isdigit() else self.symbols.get(symbol_name(text))
+            is_local = text.strip('"').startswith((".L", _PRIVATE_PREFIXES[self.arch]))
+            label = Label(section.here(), statement, None if is_local else symbol)
+            self._labels[section].append(label)
+
+    def run_repeat(self, repeat: Repeat) -> None:
+        section, start = self.section, self.section.here()
+        self._repeat_depth += 1
+        super().run_repeat(repeat)
+        self._repeat_depth -= 1
+        if not self._repeat_depth and self.section is section:
+            self._ledger(section).record_repeat(start, repeat)
+
+    def copy_round(self, start: int, times: int) -> None:
+        end = len(self.section.data)
+        super().copy_round(start, times)
+        self._ledger(self.section).record_copy(start, end, times, self.statement)
 
     def directive(self, name: str, operands: str) -> None:
         if name in _SWITCHES:
@@ -101,6 +157,8 @@ class _Reader(Program):
         elif name == ".type":
             if self._described:
                 self._described.is_function = self.constant(operands) >> 4 == _COFF_FUNCTION_TYPE
+        elif name in _EXPORTS:
+            self._exported.update(each.strip('"') for each in split(operands))
         elif name == ".lcomm":
             self._reserve(*expect(operands, 2, 3))
         elif not _IGNORED.fullmatch(name):
@@ -162,7 +220,7 @@ class _Reader(Program):
             raise UnwindError(f"switch back to {procedure.start.section.name} before this")
         elif name == ".seh_endproc":
             expect(operands, 0)
-            procedure.end = procedure.end or here
+            procedure.end, procedure.closing = procedure.end or here, self.statement
             self._procedures.append(procedure)
             self._open = None
         elif procedure.end:
@@ -176,21 +234,54 @@ class _Reader(Program):
         else:
             procedure.notes.append((here, self.statement, seh.unwind_code(self, name, operands)))
 
-    def link(self) -> list[Function]:
+    def link(self) -> list[Origin]:
         if self._open:
             raise self.blame(self._open.opening, UnwindError(".seh_endproc is missing"))
-        if not self._procedures:
-            cause = "no function found: put each between .seh_proc and .seh_endproc"
-            raise UnwindError(cause, place=f"{self._path}:1")
         tables = [each.handler_data for each in self._procedures if each.handler_data]
         for section in (*self._sections.values(), *tables):
+            end = len(section.data)
             self.close(section)
+            if len(section.data) > end:
+                self._ledger(section).record(end, self.statement._replace(name=".pool"))
             section.lay_out(self.blame)
         # A mistake in code is refused even outside a function. Other sections only give addresses.
         wanted = [section for section in self._sections.values() if section.is_code]
-        wanted += [each.start.section for each in self._procedures] + tables
-        linked = {section: self._encode(section) for section in dict.fromkeys(wanted)}
-        return [self._function(procedure, linked) for procedure in self._procedures]
+        wanted += [each.start.section for each in self._procedures]
+        self._linked = {each: self._encode(each) for each in dict.fromkeys(wanted + tables)}
+        uses = Uses(self.arch, self._sections.values(), self._exported)
+        for name in self._helpers.keys() - {symbol.name for symbol in uses.called}:
+            cause = f"--helper names {quote(name)}, but no bl here calls it"
+            raise UnwindError(cause, place=f"{self._path}:1")
+        procedures: dict[Section, list[_Procedure]] = {section: [] for section in wanted}
+        for procedure in self._procedures:
+            procedures[procedure.start.section].append(procedure)
+        origins = [each for item in procedures.items() for each in self._functions(*item, uses)]
+        if not origins:
+            cause = f"no function found: start each with a label or .seh_proc ({_IF_RAW})"
+            raise UnwindError(cause, place=f"{self._path}:1")
+        return sorted(origins, key=lambda origin: origin.opening.start)
+
+    def _functions(
+        self, section: Section, procedures: list[_Procedure], uses: Uses
+    ) -> list[Origin]:
+        outline = Outline(self.arch, self._ledger(section), *self._linked[section], self.blame)
+        spans = [(section.offset(p.start), section.offset(p.end or p.start)) for p in procedures]
+        found = list(zip(procedures, spans, strict=True))
+        labels, is_mixed = self._labels[section], bool(self._procedures)
+        for label, span in outline.functions(labels, uses, spans, is_mixed=is_mixed):
+            name = symbol_name(label.statement.operands)
+            found.append((_Procedure(name, label.statement, label.mark), span))
+        outline.check_entries([(each.name, *span, not each.notes) for each, span in found])
+        helper_calls = [
+            (at, self._helpers[symbol.name])
+            for at, symbol in uses.calls[section]
+            if symbol.name in self._helpers
+        ]
+        ledger = self._ledger(section)
+        return [
+            Origin(self._function(each, *span, helper_calls), ledger, each.opening, each.closing)
+            for each, span in found
+        ]
 
     def _encode(self, section: Section) -> tuple[bytes, list[Relocation]]:
         relocations = []
@@ -209,24 +300,21 @@ class _Reader(Program):
         return section.encode(self.blame, relocate), relocations
 
     def _function(
-        self, procedure: _Procedure, linked: dict[Section, tuple[bytes, list[Relocation]]]
+        self, procedure: _Procedure, start: int, end: int, helper_calls: list[tuple[int, int]]
     ) -> Function:
-        section = procedure.start.section
+        section, linked = procedure.start.section, self._linked
         code, relocations = linked[section]
-        marks = procedure.start, procedure.end or procedure.start
-        start, end = map(section.offset, marks)
         first, last = (bisect_left(relocations, n, key=attrgetter("offset")) for n in (start, end))
         table = linked[procedure.handler_data] if procedure.handler_data else (b"", [])
         if table[0] and procedure.handler is None:
             raise self.blame(procedure.opening, UnwindError("handler data needs a .seh_handler"))
 
         def place(offset: int) -> str:
-            starts, lines = self._lines[section]
-            index = bisect_right(
-                starts, start + offset, key=lambda at: section.offset(section.mark_at(at))
-            )
-            return f"{self._path}:{lines[index - 1] if index else procedure.opening.line}"
+            return f"{self._path}:{self._ledger(section).at(start + offset).statement.line}"
 
+        calls = helper_calls[
+            bisect_left(helper_calls, (start,)) : bisect_left(helper_calls, (end,))
+        ]
         return Function(
             name=procedure.name,
             arch=self.arch,
@@ -237,13 +325,18 @@ class _Reader(Program):
                 each._replace(offset=each.offset - start) for each in relocations[first:last]
             ],
             outside=[
-                (at - start, to) for at, to in section.references(*marks) if not start <= to < end
+                (at - start, to)
+                for at, to in section.references(start, end)
+                if not start <= to < end
             ],
             handler=None if procedure.handler is None else Handler(procedure.handler, *table),
             notes=[
-                Note(section.offset(mark) - start, f"{self._path}:{line}", name, operands, code)
-                for mark, (line, name, operands), code in procedure.notes
+                Note(
+                    section.offset(mark) - start, f"{self._path}:{s.line}", s.name, s.operands, raw
+                )
+                for mark, s, raw in procedure.notes
             ],
+            helper_calls={at - start: change for at, change in calls},
             place=f"{self._path}:{procedure.opening.line}",
             place_of=place,
         )

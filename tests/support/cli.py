@@ -30,9 +30,9 @@ def encode(path, arch, *options):
     return json.loads(result.output)["functions"]
 
 
-def refusal(path, arch):
+def refusal(path, arch, *options):
     """The line and the cause that a wrong file is refused with."""
-    result = jitunwind("encode", path, "--arch", arch)
+    result = jitunwind("encode", path, "--arch", arch, *options)
     assert (result.status, result.output) == (1, "")
     assert result.errors.startswith(f"{path}:")
     line, cause = result.errors.removeprefix(f"{path}:").split(": ", 1)
