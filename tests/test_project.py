@@ -18,8 +18,9 @@ LAYERS = [
     {"_cli"},
     {"_files"},
     {"__init__"},
-    {"asm", "arm64", "arm"},
+    {"asm", "arm64", "arm", "dwarf"},
     {"_asm"},
+    {"_dwarf"},
     {"_emit"},
     {"_walk"},
     {"_check"},
@@ -27,7 +28,13 @@ LAYERS = [
     {"_arch"},
     {"_model", "_errors"},
 ]
-PUBLIC_MODULES = ["jitunwind", "jitunwind.arm", "jitunwind.arm64", "jitunwind.asm"]
+PUBLIC_MODULES = [
+    "jitunwind",
+    "jitunwind.arm",
+    "jitunwind.arm64",
+    "jitunwind.asm",
+    "jitunwind.dwarf",
+]
 ONLY_IMPORTER = {"capstone": "_check", "keystone": "_asm"}
 
 
