@@ -181,7 +181,7 @@ def test_threads_share_the_caches_safely(arch):
         return replay(function, infer=True), ju.infer(arch, function.code)
 
     alone = list(map(encode, functions))
-    for cached in (trace.extend, trace.infer_code, trace.checked_end, trace.disassemble):
+    for cached in (trace.begin_prolog, trace.disassemble):
         cached.cache_clear()
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(encode, functions)) == alone

@@ -63,7 +63,7 @@ def _described(trace: Trace, code: bytes, codes: bytes | None, part: str) -> Tra
         else:
             for each in scan(arch, codes):
                 trace = traces.extend(trace, each.raw, code[trace.length :][: each.opsize])
-            if len(trace.buffer) != len(codes):
+            if len(traces.buffer_of(trace)) != len(codes):
                 raise UnwindError("more codes follow the end code", offset=trace.length)
         if trace.in_epilog and not trace.ended:
             trace = traces.checked_end(trace, code[trace.length :][:4])

@@ -5,9 +5,11 @@ given frame pays for capstone and the checks, and later ones for a look-up per c
 Errors count their offset from the start of the trace.
 """
 
-from dataclasses import dataclass, replace
-from functools import cache, cached_property, lru_cache
-from itertools import takewhile
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache, wraps
+from itertools import count, takewhile
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,12 +24,15 @@ from jitunwind._format.codes import code_for, decode_code, join, resolve
 from jitunwind._format.plan import MAX_CODE_BYTES
 from jitunwind._model import ALWAYS, Code, Step
 
-_CACHE_SIZE = 1 << 14
+_MAX_RESULTS = 1 << 16
 _LEAVES = ("leave", "jump")
 _PLAIN_BRANCHES = {(ARM64, 4): b"\0\0\0\x14", (ARM, 2): b"\xfe\xe7", (ARM, 4): b"\xff\xf7\xfe\xbf"}
 
 
-@dataclass(frozen=True, eq=False)
+_Work = TypeVar("_Work", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, eq=False, slots=True)
 class Trace:
     context: Context
     codes: tuple[Code, ...] = ()
@@ -38,11 +43,8 @@ class Trace:
     in_epilog: bool = False
     condition: int = ALWAYS
     governed: int = 0  # how many instructions the epilog's IT block has for it
-
-    @cached_property
-    def buffer(self) -> NDArray[np.uint8]:
-        """The codes' bytes in execution order, for every function that has this trace."""
-        return np.frombuffer(join(self.codes), np.uint8)
+    # Whatever was worked out from here, by the function that did it and its other arguments.
+    memo: dict[tuple[object, ...], Any] = field(default_factory=dict, init=False, repr=False)
 
 
 @cache
@@ -50,13 +52,37 @@ def begin_prolog(arch: Architecture) -> Trace:
     return Trace(Context(arch, FrameState()))
 
 
-@lru_cache(maxsize=_CACHE_SIZE)
+_results_made = count(1)
+
+
+def remembered(work: _Work) -> _Work:
+    """Caches a function of a trace in that trace. A hot path may look there itself."""
+
+    @wraps(work)
+    def look_up(trace: Trace, *arguments: object) -> Any:
+        key = (look_up, *arguments)
+        if (result := trace.memo.get(key)) is None:
+            if next(_results_made) % _MAX_RESULTS == 0:
+                begin_prolog.cache_clear()  # all traces hang from these, so this frees them
+            result = trace.memo[key] = work(trace, *arguments)
+        return result
+
+    return cast(_Work, look_up)
+
+
+@remembered
+def buffer_of(trace: Trace) -> NDArray[np.uint8]:
+    """The codes' bytes in execution order, for every function that has this trace."""
+    return np.frombuffer(join(trace.codes), np.uint8)
+
+
+@remembered
 def begin_epilog(prolog: Trace, condition: int = ALWAYS, governed: int = 0) -> Trace:
     context = Context(prolog.context.arch, prolog.context.frame, in_epilog=True)
     return Trace(context, in_epilog=True, condition=condition, governed=governed)
 
 
-@lru_cache(maxsize=_CACHE_SIZE)
+@remembered
 def extend(trace: Trace, raw: bytes, written: bytes | None) -> Trace:
     """Add a code for what was written since the last one. None takes the code on trust."""
     try:
@@ -71,8 +97,8 @@ def extend(trace: Trace, raw: bytes, written: bytes | None) -> Trace:
         if written is not None:
             extended = _hold(extended, code, written)
         _check_save_next(extended)
-        count = sum(code.opsize > 0 for code in extended.codes) if extended.ended else 0
-        if count and trace.governed not in (0, count):
+        instructions = sum(code.opsize > 0 for code in extended.codes)
+        if extended.ended and trace.governed not in (0, instructions):
             raise UnwindError("a conditional epilog must end where its IT block does", offset=0)
         return extended
     except UnwindError as error:
@@ -80,7 +106,7 @@ def extend(trace: Trace, raw: bytes, written: bytes | None) -> Trace:
         raise UnwindError(error.cause, offset=offset) from None
 
 
-@lru_cache(maxsize=_CACHE_SIZE)
+@remembered
 def infer_code(trace: Trace, written: bytes) -> bytes:
     """The code for the next instruction."""
     context = trace.context
@@ -104,7 +130,7 @@ def implied_end(last: bytes, following: bytes) -> bytes:
     return _end_code(ARM, after.size if after.flow in _LEAVES else 0)
 
 
-@lru_cache(maxsize=_CACHE_SIZE)
+@remembered
 def checked_end(trace: Trace, following: bytes) -> Trace:
     """End an epilog with the instruction that follows its last code."""
     arch = trace.context.arch

@@ -1,41 +1,35 @@
 """From the traces of a fragment to its form."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
-from jitunwind._check.trace import Trace
+from jitunwind._check.trace import Trace, buffer_of, remembered
 from jitunwind._format.plan import MAX_CACHED_EPILOGS, Form, Shape, plan
 
 
 def shape_of(prolog: Trace, epilogs: Sequence[Trace], layout: str, phantoms: int) -> Shape:
-    spelled = {epilog: (epilog.buffer.tobytes(), epilog.condition) for epilog in set(epilogs)}
+    spelled = {epilog: (buffer_of(epilog).tobytes(), epilog.condition) for epilog in set(epilogs)}
     return Shape(
         prolog.context.arch,
         layout == "compact",
-        prolog.buffer.tobytes(),
+        buffer_of(prolog).tobytes(),
         phantoms,
         tuple(map(spelled.__getitem__, epilogs)),
     )
 
 
 def form_of(
-    prolog: Trace,
-    epilogs: Sequence[Trace],
-    layout: str,
-    phantoms: int,
-    ends_in_epilog: bool,
-    packable: bool,
+    prolog: Trace, epilogs: tuple[Trace, ...], layout: str, phantoms: int, at_end: bool, packs: bool
 ) -> Form:
-    planner = _plan if len(epilogs) > MAX_CACHED_EPILOGS else _cached_plan
-    return planner(prolog, layout, phantoms, ends_in_epilog, packable, *epilogs)
+    """`at_end` says that a single epilog ends the fragment, and `packs` that it may be packed."""
+    planner = _plan if len(epilogs) > MAX_CACHED_EPILOGS else remembered_form
+    return planner(prolog, epilogs, layout, phantoms, at_end, packs)
 
 
 def _plan(
-    prolog: Trace, layout: str, phantoms: int, ends_in_epilog: bool, packable: bool, *epilogs: Trace
+    prolog: Trace, epilogs: tuple[Trace, ...], layout: str, phantoms: int, at_end: bool, packs: bool
 ) -> Form:
     shape = shape_of(prolog, epilogs, layout, phantoms)
-    return plan(shape._replace(ends_in_epilog=ends_in_epilog, packable=packable))
+    return plan(shape._replace(ends_in_epilog=at_end, packable=packs))
 
 
-# Traces hash by identity, which makes this look-up far cheaper than one by shape.
-_cached_plan = lru_cache(maxsize=4096)(_plan)
+remembered_form = remembered(_plan)

@@ -61,7 +61,7 @@ class UnwindFragmentInfo:
         info = self._info
         info._require_final()
         form = self._form or self._freeze(self._plan())
-        offset = info._emitter.offset
+        offset = info._offset
         origin, start, end = offset(info._start), offset(self._start), offset(self._end)
         starts = [offset(mark) - start for mark in self._marks]
         if cause := self._broken_plan(form, start, end - start, starts):
@@ -69,13 +69,12 @@ class UnwindFragmentInfo:
         return stamp(info._arch, form, start - origin, end - origin, starts, info._handler)
 
     def _offset(self, mark: Any) -> int:
-        emitter = self._info._emitter
-        return emitter.offset(mark) - emitter.offset(self._info._start)
+        return self._info._offset(mark) - self._info.start
 
     def _plan(self) -> tuple[Form, int]:
         """The form, and the length that it was chosen for."""
         info, epilogs = self._info, self._epilogs
-        arch, offset = info._arch, info._emitter.offset
+        arch, offset = info._arch, info._offset
         end = offset(self._end)
         length = end - offset(self._start)
         at_end = len(epilogs) == 1 and offset(self._marks[0]) + epilogs[0].length == end
@@ -88,7 +87,9 @@ class UnwindFragmentInfo:
                     f"a fragment holds at most {arch.max_length:#x} bytes, not {length:#x}, "
                     "and the emitter allows no cut in it"
                 )
-            form = form_of(info._prolog, epilogs, info._layout, self._phantoms, at_end, packable)
+            form = form_of(
+                info._prolog, tuple(epilogs), info._layout, self._phantoms, at_end, packable
+            )
         except UnwindError as error:
             raise UnwindError(error.cause, offset=self.start) from None
         return form, length

@@ -7,13 +7,13 @@ from itertools import pairwise
 from typing import Any
 
 from jitunwind._arch import ARM
-from jitunwind._emit.emitter import CodeBuffer
-from jitunwind._emit.forms import form_of, shape_of
+from jitunwind._check.trace import buffer_of
+from jitunwind._emit.forms import remembered_form, shape_of
 from jitunwind._emit.fragment import UnwindFragmentInfo
 from jitunwind._emit.recorder import Recorder
 from jitunwind._errors import UnwindError
 from jitunwind._format.block import Block
-from jitunwind._format.plan import MAX_CODE_BYTES, stamp
+from jitunwind._format.plan import MAX_CODE_BYTES, MAX_EPILOGS, stamp
 from jitunwind._format.split import Splitter
 from jitunwind._format.thumb import pending_conditions
 
@@ -108,13 +108,19 @@ class UnwindInfo(Recorder):
 
     def allocate(self) -> list[Block]:
         """The final blocks, of exactly the reserved sizes (C++: `Allocate`)."""
-        # Only finished bytes are sure not to have moved since their codes were added.
-        is_plain = type(self._emitter) is CodeBuffer and not (self._fragments or self._parts)
-        if is_plain and self._closed and (block := self._only_block()):
-            self._reserved = True
-            return [block]
-        self._require_final()
-        return [fragment.allocate() for fragment in self._frozen_fragments()]
+        if self._offset is not int or not self._closed or self._fragments or self._parts:
+            return self._allocate_fragments()
+        # Most functions are one block of finished bytes, which needs no fragment and no recheck.
+        arch, start, epilogs = self._arch, self._start, tuple(self._epilogs)
+        length = self._end - start
+        starts = [mark - start for mark in self._epilog_marks] if start else self._epilog_marks
+        at_end = len(starts) == 1 and starts[0] + epilogs[0].length == length
+        packs = length <= arch.max_packed_length and not self._handler
+        form = self._prolog.memo.get((remembered_form, epilogs, self._layout, 0, at_end, packs))
+        if form is None or length > arch.max_length:
+            return self._allocate_fragments()
+        self._reserved = True
+        return [stamp(arch, form, 0, length, starts, self._handler)]
 
     @property
     def start(self) -> int:
@@ -128,20 +134,9 @@ class UnwindInfo(Recorder):
         self._fragments = self._fragments or self._cut(self._max_size)
         return tuple(self._fragments)
 
-    def _only_block(self) -> Block | None:
-        """The short way for an unsplit function in a `CodeBuffer`, whose marks are its offsets."""
-        arch, epilogs, start = self._arch, self._epilogs, self._start
-        length = self._end - start
-        starts = [mark - start for mark in self._epilog_marks] if start else self._epilog_marks
-        at_end = len(starts) == 1 and starts[0] + epilogs[0].length == length
-        packable = length <= arch.max_packed_length and not self._handler
-        if length > arch.max_length:
-            return None
-        try:
-            form = form_of(self._prolog, epilogs, self._layout, 0, at_end, packable)
-        except UnwindError:
-            return None  # it needs a split
-        return stamp(arch, form, 0, length, starts, self._handler)
+    def _allocate_fragments(self) -> list[Block]:
+        self._require_final()
+        return [fragment.allocate() for fragment in self._frozen_fragments()]
 
     def _require_closed(self, name: str) -> None:
         if not self._closed:
@@ -171,9 +166,13 @@ class UnwindInfo(Recorder):
     def _cut(self, max_size: int | None) -> list[UnwindFragmentInfo]:
         offset, arch = self._emitter.offset, self._arch
         limit = min(max_size or arch.max_length, arch.max_length)
-        code_bytes = sum([len(trace.buffer) for trace in (self._prolog, *self._epilogs)])
+        code_bytes = sum(len(buffer_of(trace)) for trace in {self._prolog, *self._epilogs})
         fits = code_bytes + self._phantoms < min(arch.scope_index.limit, MAX_CODE_BYTES)
-        if fits and offset(self._end) - offset(self._start) <= limit:
+        if (
+            fits
+            and len(self._epilogs) <= MAX_EPILOGS
+            and offset(self._end) - offset(self._start) <= limit
+        ):
             return [UnwindFragmentInfo(self, self._start, self._end, slice(None))]
         marks = [self._start, *self._splitter().cuts(limit), self._end]
         counts = [self._epilogs_before(mark) for mark in marks]

@@ -4,13 +4,15 @@ A JIT pays for these calls on every function, so each does little more than one 
 `Trace` to the next. The traces hold the codes, and are shared by all functions of a shape.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from jitunwind._arch import ARM, architecture
 from jitunwind._check import trace as traces
 from jitunwind._check.disassemble import each_instruction
-from jitunwind._check.trace import Trace, extend
-from jitunwind._emit.emitter import Emitter
+from jitunwind._check.trace import Trace, checked_end, extend
+from jitunwind._emit.emitter import CodeBuffer, Emitter
 from jitunwind._errors import UnwindError
 from jitunwind._format.plan import MAX_CODE_BYTES
 from jitunwind._format.thumb import pending_conditions
@@ -19,25 +21,28 @@ from jitunwind._model import ALWAYS, CONDITIONS
 _CONDITION_NUMBERS = {name: n for n, name in enumerate(CONDITIONS)} | {"hs": 2, "lo": 3}
 _TWO_INSTRUCTIONS = 8
 _LAYOUTS = ("compact", "coreclr")
+_EMITTER_METHODS = ("location", "offset", "is_final", "read", "cuts")
+_PLAIN_EPILOG = (traces.begin_epilog,)
+_NO_TRACE = replace(traces.begin_prolog(ARM))  # a closed function's: nothing is remembered in it
 
 
 class Recorder:
+    _closed = False
+    _end: Any = None
+
     def __init__(
         self, arch: str, emitter: Emitter[Any], *, layout: str = "compact", check: bool = True
     ) -> None:
         self._arch = architecture(arch)
         if layout not in _LAYOUTS:
             raise UnwindError(f"unknown layout {layout!r}: use 'compact' or 'coreclr'")
-        try:
-            self._start = self._mark = emitter.location()
-            self._at = emitter.offset(self._mark)
-        except (AttributeError, TypeError):
-            raise UnwindError(
-                f"{type(emitter).__name__} is not an Emitter: try CodeBuffer()"
-            ) from None
+        # A CodeBuffer's marks are its offsets, and `int` says so at a third of the cost.
+        self._offset: Callable[[Any], int] = (
+            int if type(emitter) is CodeBuffer else _offset_of(emitter)
+        )
+        self._start = self._mark = emitter.location()
+        self._at = self._offset(self._mark)
         self._emitter, self._layout, self._check = emitter, layout, check
-        self._closed = False
-        self._end: Any = None
         self._epilogs: list[Trace] = []
         self._epilog_marks: list[Any] = []
         # `_trace` is the open prolog or epilog. It starts at `_mark`, whose offset is `_at`.
@@ -45,17 +50,14 @@ class Recorder:
 
     def add_code(self, code: bytes, /) -> None:
         """Describe the prolog or epilog instruction that was just written (C++: `AddCode`)."""
-        if type(code) is not bytes or self._closed:
-            code = self._admitted(code)
-        trace = self._trace
+        trace, written = self._trace, None
+        if self._check:
+            at = self._at + trace.length
+            written = self._emitter.read(at, at + _TWO_INSTRUCTIONS)
         try:
-            if self._check:
-                at = self._at + trace.length
-                self._trace = extend(trace, code, self._emitter.read(at, at + _TWO_INSTRUCTIONS))
-            else:
-                self._trace = extend(trace, code, None)
-        except UnwindError as error:
-            raise self._placed(error) from None
+            self._trace = trace.memo[extend, code, written]
+        except (KeyError, TypeError, ValueError):
+            self._add_new_code(code, written)
 
     def infer_codes(self) -> None:
         """Describe every instruction written since the last code, or since `add_epilog`."""
@@ -76,45 +78,59 @@ class Recorder:
         A conditional Thumb epilog starts after its IT instruction, and names its `condition`.
         """
         mark = self._emitter.location()
-        here = self._emitter.offset(mark)
+        here = self._offset(mark)
         finished = self._finished(here)
         prolog = self._prolog if finished.in_epilog else finished
         if condition is None and self._arch is not ARM:
-            self._trace = traces.begin_epilog(prolog)
+            self._trace = prolog.memo.get(_PLAIN_EPILOG) or traces.begin_epilog(prolog)
         else:
             when = self._condition_at(self._at + finished.length, here, condition)
             self._trace = traces.begin_epilog(prolog, *when)
-        self._keep(finished)
-        self._mark, self._at = mark, here
+        if finished.in_epilog:
+            self._epilogs.append(finished)
+        self._epilog_marks.append(mark)
+        self._prolog, self._mark, self._at = prolog, mark, here
 
     def close(self) -> None:
         """End the function at the present location."""
         mark = self._emitter.location()
-        here = self._emitter.offset(mark)
+        here = self._offset(mark)
         finished = self._finished(here)
-        if here == self._at and not self._epilogs and not finished.in_epilog:
+        if finished.in_epilog:
+            self._epilogs.append(finished)
+        elif here == self._at:
             raise UnwindError("the function is empty: create the UnwindInfo before its code")
-        self._keep(finished)
-        self._end, self._closed = mark, True
+        else:
+            self._prolog = finished
+        self._end, self._closed, self._trace = mark, True, _NO_TRACE
+
+    def _add_new_code(self, code: object, written: bytes | None) -> None:
+        self._require_open()
+        if not isinstance(code, bytes | bytearray | memoryview):
+            raise UnwindError(f"add_code takes one code as bytes, not {type(code).__name__}")
+        try:
+            self._trace = extend(self._trace, bytes(code), written)
+        except UnwindError as error:
+            raise self._placed(error) from None
 
     def _finished(self, here: int) -> Trace:
         """The open prolog or epilog with its ending, given that the next part starts here."""
         if self._closed:
             self._require_open()
         trace = self._trace
-        self._at = start = self._emitter.offset(self._mark)
+        self._at = start = self._offset(self._mark)
         end = start + trace.length
         try:
             if not trace.in_epilog:
                 if self._check and end < here and not trace.context.frame.sp_is_free:
                     following = self._emitter.read(end, end + _TWO_INSTRUCTIONS)
                     traces.check_first_of_body(trace, following)
-            elif trace.ended:
-                pass
-            elif self._check:
-                trace = traces.checked_end(trace, self._emitter.read(end, end + 4))
-            else:
-                trace = extend(trace, self._implied_end(end), None)
+            elif self._check and not trace.ended:
+                following = self._emitter.read(end, end + 4)
+                trace = trace.memo.get((checked_end, following)) or checked_end(trace, following)
+            elif not trace.ended:
+                code = self._thumb_end(end) if self._arch is ARM else self._arch.end
+                trace = trace.memo.get((extend, code, None)) or extend(trace, code, None)
             if start + trace.length > here:
                 cause = f"the codes stand for {trace.length} bytes, but {here - start} were written"
                 raise UnwindError(cause, offset=0)
@@ -125,16 +141,7 @@ class Recorder:
             raise self._placed(error) from None
         return trace
 
-    def _keep(self, finished: Trace) -> None:
-        if finished.in_epilog:
-            self._epilogs.append(finished)
-            self._epilog_marks.append(self._mark)
-        else:
-            self._prolog = finished
-
-    def _implied_end(self, end: int) -> bytes:
-        if self._arch is not ARM:
-            return self._arch.end
+    def _thumb_end(self, end: int) -> bytes:
         codes, read = self._trace.codes, self._emitter.read
         last = read(end - codes[-1].opsize, end) if codes else b""
         return traces.implied_end(last, read(end, end + 4))
@@ -143,7 +150,7 @@ class Recorder:
         """Check codes that were taken on trust, because inference builds on them."""
         checked = traces.begin_prolog(self._arch)
         if trace.in_epilog:
-            prolog = self._checked(self._prolog, self._emitter.offset(self._start))
+            prolog = self._checked(self._prolog, self._offset(self._start))
             checked = traces.begin_epilog(prolog, trace.condition)
         for code in trace.codes:
             at = start + checked.length
@@ -152,7 +159,7 @@ class Recorder:
 
     def _condition_at(self, floor: int, here: int, condition: str | None) -> tuple[int, int]:
         """An epilog's condition, and how many instructions its IT block has left."""
-        offset = here - self._emitter.offset(self._start)
+        offset = here - self._offset(self._start)
         number = _CONDITION_NUMBERS.get("al" if condition is None else str(condition).lower())
         if number is None or (number != ALWAYS and self._arch is not ARM):
             cause = f"{self._arch.name} has no epilog condition {condition!r}"
@@ -174,13 +181,13 @@ class Recorder:
         if self._closed:
             raise UnwindError("the function is closed, so it takes no more codes or epilogs")
 
-    def _admitted(self, code: object) -> bytes:
-        self._require_open()
-        if isinstance(code, bytes | bytearray | memoryview):
-            return bytes(code)
-        raise UnwindError(f"add_code takes one code as bytes, not {type(code).__name__}")
-
     def _placed(self, error: UnwindError) -> UnwindError:
         """Move an error's offset from the open prolog or epilog to the function."""
-        offset = self._at - self._emitter.offset(self._start) + (error.offset or 0)
+        offset = self._at - self._offset(self._start) + (error.offset or 0)
         return UnwindError(error.cause, offset=offset)
+
+
+def _offset_of(emitter: Emitter[Any]) -> Callable[[Any], int]:
+    if isinstance(emitter, type) or not all(hasattr(emitter, name) for name in _EMITTER_METHODS):
+        raise UnwindError(f"this {type(emitter).__name__} is not an Emitter: try CodeBuffer()")
+    return emitter.offset

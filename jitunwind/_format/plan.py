@@ -16,6 +16,7 @@ from jitunwind._model import ALWAYS
 MAX_CODE_BYTES = 4 * base.EXTENDED_WORDS.limit
 MAX_EPILOGS = base.EXTENDED_EPILOGS.limit
 MAX_CACHED_EPILOGS = 32
+_WORD = struct.Struct("<I").pack
 _HAS_HANDLER = base.HAS_HANDLER.put(1)
 _PACKED_LENGTH = base.PACKED_LENGTH.shift
 
@@ -119,8 +120,9 @@ def stamp(
     length = (end - start) // unit
     if not codes:
         return unchecked_block(arch.name, start, end, None, header | length << _PACKED_LENGTH)
-    words = [header | length | (_HAS_HANDLER if handler else 0), *extension]
-    if scopes:
-        words += [scope | at // unit for scope, at in zip(scopes, epilogs, strict=True)]
-    xdata = struct.pack(f"<{len(words)}I", *words) + codes + handler
-    return unchecked_block(arch.name, start, end, xdata, None)
+    xdata = bytearray(_WORD(header | length | (_HAS_HANDLER if handler else 0)))
+    if extension:
+        xdata += _WORD(*extension)
+    for index, scope in enumerate(scopes):
+        xdata += _WORD(scope | epilogs[index] // unit)
+    return unchecked_block(arch.name, start, end, b"".join((xdata, codes, handler)), None)
