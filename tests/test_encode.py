@@ -156,7 +156,7 @@ def test_a_conditional_epilog(saved):
 
 def test_references_that_leave_the_function_are_listed(saved):
     source = "helper: ret\n" + function(".seh_endprologue", "ldr w0, =0x12345; b helper; b f")
-    _, encoded = cli.encode(saved(source), "arm64")
+    (encoded,) = cli.encode(saved(source), "arm64")
     assert (encoded["section"], encoded["offset"], encoded["relocations"]) == (".text", 4, [])
     assert encoded["outside"] == [{"offset": 0, "target": 16}, {"offset": 4, "target": 0}]
 

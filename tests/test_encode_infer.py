@@ -78,7 +78,7 @@ def test_the_examples_need_no_directives(saved, arch, keep):
         (
             "arm64",
             "f: ret; g: .seh_proc g; .seh_endprologue; ret; .seh_endproc; h: ret",
-            {"f": (0, 4), "g": (4, 4), "h": (8, 4)},
+            {"g": (4, 4)},
         ),
         ("arm", "f: it eq; bxeq lr; on: bx lr; g: bx lr", {"f": (0, 6), "g": (6, 2)}),
         (

@@ -99,8 +99,8 @@ class Outline:
                 if runs_on and reach.has_frame and stop == reach.limit < len(self._code):
                     cause = f"this runs on into the next function; if they are one, {_ENCLOSE}"
                     raise self._blame(self._ledger.at(stop - 1).statement, UnwindError(cause))
-                # Among described functions, a frameless lead-in to the next needs no unwind info.
-                if not (is_mixed and runs_on and not reach.has_frame):
+                # Among described functions, a leaf was left out on purpose: it needs no entry.
+                if reach.has_frame or not is_mixed:
                     yield label, (reach.start, stop)
 
     def check_entries(self, functions: list[tuple[str, int, int, bool]]) -> None:
