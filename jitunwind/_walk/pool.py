@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jitunwind._walk.ragged import runs, starts_of
+from jitunwind._walk.ragged import groups, runs, starts_of
 from jitunwind._walk.storage import GrowingBytes, Integers, SortedRows, Words
 
 # The index has a row for each stored block. Its key is the block's hash and then its offset, so
@@ -134,12 +134,9 @@ class XdataPool:
 
 def _first_copies(blocks: _Blocks, lowest: Integers) -> Integers:
     """For each block, the index of the first that equals it."""
-    keys = np.sort(lowest + np.arange(len(lowest)))
-    order, hashes = keys % _OFFSETS, keys // _OFFSETS
-    leads = np.append(True, hashes[1:] != hashes[:-1])
-    firsts = np.empty_like(order)
-    firsts[order] = order[leads][np.cumsum(leads) - 1]
-    copies = order[~leads]
+    leaders, numbers = groups(lowest // _OFFSETS)
+    firsts = leaders[numbers]
+    copies = np.flatnonzero(firsts != np.arange(len(firsts)))
     clashes = copies[blocks.pick(copies).differ(blocks.pick(firsts[copies]))]
     seen: dict[bytes, int] = {}
     for index in clashes.tolist():  # two blocks with one hash

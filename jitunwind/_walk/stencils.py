@@ -19,7 +19,7 @@ from jitunwind._format.split import Splitter
 from jitunwind._format.thumb import pending_conditions
 from jitunwind._model import ALWAYS
 from jitunwind._walk.batch import Batch
-from jitunwind._walk.ragged import runs, starts_of
+from jitunwind._walk.ragged import groups, runs, starts_of
 from jitunwind._walk.storage import Integers, Words
 
 # Blocks are handled this many at a time, so that temporary arrays stay small.
@@ -96,15 +96,15 @@ class EncodedBatch:
         """The stencils of whole functions, and which of them each function takes."""
         batch = self._batch
         packable = batch.lengths <= batch.arch.max_packed_length
-        keys = (batch.epilog_counts * len(batch.shapes) + batch.shape_indexes) * 4
-        keys, choices = np.unique(keys + 2 * ends_in_epilog + packable, return_inverse=True)
-        counts, shapes = np.divmod(keys >> 2, len(batch.shapes))
+        columns = batch.shape_indexes, batch.epilog_counts, ends_in_epilog, packable
+        keys = batch.epilog_counts * len(batch.shapes) + batch.shape_indexes
+        firsts, choices = groups(4 * keys + 2 * ends_in_epilog + packable)
         stencils = [
             (_whole if count > _MAX_CACHED_EPILOGS else _cached_whole)(
-                batch.shapes[shape], self._compact, count, flags
+                batch.shapes[shape], self._compact, count, at_end, short
             )
-            for shape, count, flags in zip(
-                shapes.tolist(), counts.tolist(), (keys & 3).tolist(), strict=True
+            for shape, count, at_end, short in zip(
+                *(column[firsts].tolist() for column in columns), strict=True
             )
         ]
         return stencils, choices
@@ -176,10 +176,10 @@ def _shape(frame: FrameShape, compact: bool, count: int) -> Shape:
     return Shape(architecture(frame.arch), compact, join(frame.prolog_codes), 0, epilogs)
 
 
-def _whole(frame: FrameShape, compact: bool, count: int, flags: int) -> _Stencil:
+def _whole(frame: FrameShape, compact: bool, count: int, at_end: bool, packable: bool) -> _Stencil:
     shape = _shape(frame, compact, count)
     try:
-        return _stencil(shape._replace(ends_in_epilog=bool(flags & 2), packable=bool(flags & 1)))
+        return _stencil(shape._replace(ends_in_epilog=at_end, packable=packable))
     except UnwindError:
         return _NEEDS_SPLIT
 

@@ -17,10 +17,9 @@ from jitunwind._arch import architecture
 from jitunwind._check.shape import FrameShape
 from jitunwind._errors import UnwindError
 from jitunwind._format.block import Block
-from jitunwind._format.xdata import locate_parts
+from jitunwind._walk.admit import checked_blocks
 from jitunwind._walk.batch import Batch, Faults, integers
 from jitunwind._walk.pool import XdataPool
-from jitunwind._walk.sites import decoded
 from jitunwind._walk.stencils import CHUNK, EncodedBatch
 from jitunwind._walk.storage import GrowingBytes, Integers, SortedRows
 
@@ -68,6 +67,8 @@ class FunctionTable:
         self._vacant_owners: list[int] = []
         self._pdata: GrowingBytes | None = None  # made on demand, and kept while rows only append
         self._entries: dict[int, Entry] = {}  # the latest that were asked for, by start
+        # Each registration's set gains the address of every function that is added or removed.
+        self._journals: dict[object, set[int]] = {}
 
     @property
     def arch(self) -> str:
@@ -123,7 +124,7 @@ class FunctionTable:
         try:
             if not 0 <= offset < _REACH:
                 raise UnwindError(f"its offset must fit 32 bits, which {offset} does not")
-            blocks = self._checked(blocks)
+            blocks = checked_blocks(self._arch, self._reach, blocks)
             self._check_place(start, start + blocks[-1].end)
             padded = [_padded(block.xdata or b"") for block in blocks]
             if self._size + self._pool.size_with(padded) > self._reach:
@@ -138,6 +139,8 @@ class FunctionTable:
             rows[index] = start + block.start, word, start + block.end, len(xdata), *shared
         self._update_pdata(rows)
         self._rows.insert(rows)
+        for journal in self._journals.values():
+            journal.add(self._base + start)
 
     def add_batch(
         self,
@@ -181,6 +184,8 @@ class FunctionTable:
             )
             self._check_reach(batch, encoded)
             self._insert_batch(batch, encoded, self._keep_all(owners))
+            for journal in self._journals.values():
+                journal.update(self._base + start for start in starts.tolist())
 
     def remove(self, address: int) -> None:
         """Removes the blocks that were added at `address`."""
@@ -198,6 +203,8 @@ class FunctionTable:
                 self._pool.release(row[_WORD] - self._size, row[_XDATA_SIZE])
             row = self._overlapping(row[_END], row[_END] + 1)
         self._pdata = None
+        for journal in self._journals.values():
+            journal.add(self._base + function)
         # Compacting visits every row and byte, so it waits until it frees as much as it costs.
         if self._pool.unused > len(self._pool.data) - self._pool.unused + len(self):
             self._compact()
@@ -221,44 +228,6 @@ class FunctionTable:
         in_arena = (flat >= 0) & (distances < self._size)
         rvas = np.where(in_arena, distances, self._size).astype(np.int64)
         return self._overlapping_rows(rvas, rvas + 1).reshape(given.shape)
-
-    def _checked(self, blocks: Iterable[Block]) -> list[Block]:
-        if not isinstance(blocks, Iterable):
-            raise UnwindError(f"it needs a list of blocks, not {type(blocks).__name__}")
-        blocks, end = list(blocks), 0
-        if not blocks:
-            raise UnwindError("it has no blocks")
-        for block in blocks:
-            if not isinstance(block, Block):
-                raise UnwindError(f"it needs a list of blocks, not of {type(block).__name__}")
-            if block.start != end:
-                raise UnwindError(
-                    f"its blocks must adjoin from 0 on, but one starts at {block.start:#x} "
-                    f"and not at {end:#x}"
-                )
-            try:
-                self._check_block(block)
-            except UnwindError as error:
-                raise UnwindError(error.cause, offset=block.start) from None
-            end = block.end
-        return blocks
-
-    def _check_block(self, block: Block) -> None:
-        if block.arch != self.arch:
-            raise UnwindError(f"the block is for {block.arch}, but the table for {self.arch}")
-        record, length = decoded(self._arch, block.packed, block.xdata), block.end - block.start
-        if record.length != length:
-            raise UnwindError(
-                f"the block spans {length} bytes, but its record says {record.length}"
-            )
-        if not length:
-            raise UnwindError("the block is empty")
-        if block.xdata and record.handler is not None:
-            if record.handler >= self._reach:
-                raise UnwindError(f"the handler's RVA {record.handler:#x} is past the last address")
-            low_byte = block.xdata[locate_parts(self._arch, block.xdata).handler]
-            if self._arch.thumb_bit & ~low_byte:
-                raise UnwindError(f"the handler's RVA {record.handler:#x} lacks the Thumb bit")
 
     def _check_place(self, start: int, end: int) -> None:
         if start % self._arch.unit:
