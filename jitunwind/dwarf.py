@@ -62,9 +62,8 @@ def eh_frame(
     lsdas = _lsdas(lsda, runs)
     if lsdas and personality is None:
         raise UnwindError("an lsda needs a personality to read it")
-    if not runs:
-        return EhFrame()
-    arch = architecture(runs[0].blocks[0].arch)
+    # With no code to tell the architecture, the wider one judges the personality.
+    arch = architecture(runs[0].blocks[0].arch if runs else "arm64")
     if personality is not None:
         personality = _pointer(arch, personality, "personality")
     section, fde_offsets = Section(arch, personality, has_lsda=bool(lsdas)), []

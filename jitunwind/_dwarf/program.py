@@ -29,9 +29,10 @@ class Program(NamedTuple):
 
 class _Stretch(NamedTuple):
     first: Row
-    instructions: bytes  # from the first row to the last
     last: Row
-    last_offset: int
+    instructions: bytes  # from the first row to the last
+    first_change: int  # the offset at which they start to apply
+    last_change: int  # and the one at which they leave a reader
     signs: bool
     is_epilog: bool
 
@@ -39,7 +40,7 @@ class _Stretch(NamedTuple):
 @lru_cache(maxsize=4096)
 def program_for(arch: Architecture, blocks: tuple[Block, ...]) -> Program:
     stretches = [placed for block in blocks for placed in _stretches_of(arch, block)]
-    writer = _Writer(arch, blocks[0].start)
+    writer = _Writer(arch, blocks[0].start, ENTRY)
     for index, (start, stretch) in enumerate(stretches, 1):
         before = writer.row
         if stretch.is_epilog and stretch.last != before and index < len(stretches):
@@ -54,9 +55,9 @@ def program_for(arch: Architecture, blocks: tuple[Block, ...]) -> Program:
 class _Writer:
     """Instructions so far, with the offset and the row that they leave a reader at."""
 
-    def __init__(self, arch: Architecture, offset: int) -> None:
+    def __init__(self, arch: Architecture, offset: int, row: Row) -> None:
         self.instructions = bytearray()
-        self.offset, self.row = offset, ENTRY
+        self.offset, self.row = offset, row
         self._arch = arch
 
     def move(self, offset: int, row: Row) -> None:
@@ -66,8 +67,8 @@ class _Writer:
     def write(self, start: int, stretch: _Stretch) -> None:
         self.move(start, stretch.first)
         if stretch.instructions:
-            self._add(start, stretch.instructions, stretch.last)
-            self.offset += stretch.last_offset
+            self._add(start + stretch.first_change, stretch.instructions, stretch.last)
+            self.offset = start + stretch.last_change
 
     def remember(self) -> None:
         self.instructions += dw.REMEMBER_STATE
@@ -138,14 +139,21 @@ def _check_signing(arch: Architecture, prolog: tuple[Code, ...]) -> None:
 
 
 def _translate(arch: Architecture, shape: Record, start: int, end: int) -> _Stretch:
-    rows = list(_rows(arch, shape, start, end))
-    writer = _Writer(arch, start)
-    writer.row = first = rows[0][1] if rows else ENTRY
-    for offset, row in rows:
+    rows = {offset - start: row for offset, row in _rows(arch, shape, start, end)}
+    first = rows.get(0, ENTRY)
+    first_change = next((offset for offset, row in rows.items() if row != first), 0)
+    writer = _Writer(arch, first_change, first)
+    for offset, row in rows.items():
         writer.move(offset, row)
-    instructions, signs = bytes(writer.instructions), any(row.signed for _, row in rows)
-    last_offset = writer.offset - start
-    return _Stretch(first, instructions, writer.row, last_offset, signs, bool(shape.epilogs))
+    return _Stretch(
+        first,
+        writer.row,
+        bytes(writer.instructions),
+        first_change,
+        writer.offset,
+        signs=any(row.signed for row in rows.values()),
+        is_epilog=bool(shape.epilogs),
+    )
 
 
 def _rows(arch: Architecture, shape: Record, offset: int, end: int) -> Iterator[tuple[int, Row]]:
