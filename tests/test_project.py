@@ -18,7 +18,7 @@ LAYERS = [
     {"_cli"},
     {"_files"},
     {"__init__"},
-    {"asm", "arm64", "arm", "dwarf"},
+    {"asm", "arm64", "arm", "debug", "dwarf"},
     {"_asm"},
     {"_dwarf"},
     {"_emit"},
@@ -33,6 +33,7 @@ PUBLIC_MODULES = [
     "jitunwind.arm",
     "jitunwind.arm64",
     "jitunwind.asm",
+    "jitunwind.debug",
     "jitunwind.dwarf",
 ]
 ONLY_IMPORTER = {"capstone": "_check", "keystone": "_asm"}

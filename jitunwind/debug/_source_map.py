@@ -1,0 +1,65 @@
+"""Finds the source of an instruction, and the inlined calls that a frame stands for."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+
+from jitunwind._errors import UnwindError
+from jitunwind._walk.table import integer
+from jitunwind._walk.walker import Frame
+from jitunwind.debug._location import Location
+
+Row = tuple[int, Location | None]
+
+
+class SourceMap:
+    """The locations of one function's code, from rows of an offset and a location.
+
+    A row holds up to the next higher offset, and `None` marks code that has no source. Rows may
+    come in any order. Of several at one offset the last counts, since the others cover no code.
+    """
+
+    __slots__ = ("_locations", "_offsets")
+
+    def __init__(self, rows: Iterable[Row], /) -> None:
+        if not isinstance(rows, Iterable):
+            raise UnwindError(f"a source map is made from rows, not {type(rows).__name__}")
+        locations = dict(map(_checked, rows))
+        self._offsets = sorted(locations)
+        self._locations = [locations[offset] for offset in self._offsets]
+
+    def lookup(self, offset: int, /) -> Location | None:
+        """The location of the instruction that holds this byte."""
+        row = bisect_right(self._offsets, _offset(offset)) - 1
+        return self._locations[row] if row >= 0 else None
+
+    def locations(self, frame: Frame, /) -> tuple[Location, ...]:
+        """Where a frame is, and then each call that was inlined to get there, innermost first."""
+        if not isinstance(frame, Frame):
+            raise UnwindError(f"expected a Frame from a walk, not {type(frame).__name__}")
+        if frame.offset is None:
+            return ()
+        # A return address may belong to the next line, or even to another inlined function.
+        offset = frame.offset if frame.interrupted else frame.offset - 1
+        return tuple(_chain(self.lookup(offset)))
+
+
+def _chain(location: Location | None) -> Iterator[Location]:
+    while location is not None:
+        if not isinstance(location, Location):
+            raise UnwindError(f"inlined_at must be a Location or None, not {location!r}")
+        yield location
+        location = location.inlined_at
+
+
+def _checked(row: Row) -> Row:
+    match row:
+        case (offset, Location() | None as location):
+            return _offset(offset), location
+    raise UnwindError(f"a row is an offset and a Location or None, not {row!r}")
+
+
+def _offset(value: int) -> int:
+    offset = integer(value, "an offset")
+    if offset < 0:
+        raise UnwindError(f"an offset cannot be negative, but is {offset}")
+    return offset
