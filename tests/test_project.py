@@ -18,6 +18,7 @@ LAYERS = [
     {"_cli"},
     {"_files"},
     {"__init__"},
+    {"host"},
     {"asm", "arm64", "arm", "debug", "dwarf"},
     {"_asm"},
     {"_dwarf"},
@@ -35,6 +36,7 @@ PUBLIC_MODULES = [
     "jitunwind.asm",
     "jitunwind.debug",
     "jitunwind.dwarf",
+    "jitunwind.host",
 ]
 ONLY_IMPORTER = {"capstone": "_check", "keystone": "_asm"}
 
@@ -81,7 +83,11 @@ def public_names(module_name):
         ours = [base for base in value.__mro__[::-1] if base.__module__.startswith("jitunwind")]
         members = {member: it for base in ours for member, it in vars(base).items()}
         for member, definition in sorted(members.items()):
-            if member == "__init__" and name not in ("Emitter", "UnwindFragmentInfo"):
+            if member == "__init__" and name not in (
+                "Emitter",
+                "Registration",
+                "UnwindFragmentInfo",
+            ):
                 yield f"{module_name}.{name}{signature(definition)}"
             elif not member.startswith("_"):
                 call = signature(definition) if inspect.isfunction(definition) else ""

@@ -1,11 +1,11 @@
 """Hands a table to the running process, so that its exceptions and tools cross JIT frames."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Protocol
 
 from jitunwind._errors import UnwindError
-from jitunwind._walk.table import Entry, FunctionTable
+from jitunwind._walk.table import FunctionTable
 from jitunwind.host._process import system_for
 
 __all__ = ["Registration", "register"]
@@ -60,9 +60,9 @@ class Registration:
 def register(
     table: FunctionTable,
     *,
-    xdata_room: int = 0,
+    xdata_room: int | None = None,
     personality: int | None = None,
-    lsda: Callable[[Entry], int | None] | None = None,
+    lsda: Mapping[int, int] | None = None,
     gdb: bool = False,
     perf_map: bool = False,
 ) -> Registration:
@@ -70,8 +70,8 @@ def register(
 
     Windows needs `xdata_room`, the bytes that are reserved and writable behind the arena.
     On Linux and macOS, `personality` is the address of the functions' personality routine, and
-    `lsda` returns the address of an entry's data for it. On Linux, `gdb` and `perf_map` also tell
-    those tools, which name each function after its owner.
+    `lsda` maps a function's address to that of its data, and is read as the function is registered.
+    On Linux, `gdb` and `perf_map` also tell those tools, which name each function after its owner.
     """
     if not isinstance(table, FunctionTable):
         raise UnwindError(f"register needs a FunctionTable, not {type(table).__name__}")

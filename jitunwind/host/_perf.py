@@ -1,0 +1,25 @@
+"""The text file in which Linux perf looks for the names of JIT code."""
+
+import os
+
+from jitunwind._errors import UnwindError
+
+_PATH = "/tmp/perf-{pid}.map"  # perf looks nowhere else
+
+
+def append(functions: list[tuple[int, int, str]]) -> None:
+    """Adds a line for each address, size and name. Other JITs of the process may add theirs."""
+    path = _PATH.format(pid=os.getpid())
+    lines = "".join(f"{address:x} {size:x} {name}\n" for address, size, name in functions)
+    try:
+        with open(path, "ab", opener=_open_privately) as file:
+            if os.fstat(file.fileno()).st_uid != os.geteuid():
+                raise UnwindError("the perf map belongs to another user", place=path)
+            file.write(lines.encode())
+    except OSError as error:
+        raise UnwindError(f"cannot write the perf map: {error.strerror}", place=path) from None
+
+
+def _open_privately(path: str, flags: int) -> int:
+    """Anyone can predict the name and put a link or a pipe there, and addresses are secrets."""
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)

@@ -1,0 +1,119 @@
+"""Linux and macOS: an `.eh_frame` for each function, for the unwinders and for gdb.
+
+A section that served several functions would have to be replaced when one of them goes, while
+another thread may be unwinding through the rest. With one each, an update never touches those.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from jitunwind._errors import UnwindError
+from jitunwind._walk.table import Entry, FunctionTable, integer
+from jitunwind.dwarf import eh_frame
+from jitunwind.host import _gdb, _perf
+from jitunwind.host._memory import Buffer
+from jitunwind.host._unwinders import Section, find_unwinders
+
+
+@dataclass(frozen=True, slots=True)
+class _Function:
+    """A function that is ready to be registered."""
+
+    address: int
+    size: int
+    name: str
+    eh_frame: bytes
+    fde_offsets: tuple[int, ...]
+
+
+class FrameTable:
+    """Keeps the unwinders of this process, gdb and perf in step with a table."""
+
+    def __init__(
+        self,
+        table: FunctionTable,
+        *,
+        personality: int | None,
+        lsda: Mapping[int, int] | None,
+        gdb: bool,
+        perf_map: bool,
+    ) -> None:
+        if lsda is not None and not isinstance(lsda, Mapping):
+            raise UnwindError(f"lsda must map functions' addresses, not be {type(lsda).__name__}")
+        if lsda is not None and personality is None:
+            raise UnwindError("an lsda needs a personality to read it")
+        if personality is not None and not 0 < integer(personality, "personality") < 1 << 64:
+            raise UnwindError(f"personality must be a nonzero 64-bit address, not {personality:#x}")
+        self._table, self._personality, self._lsda = table, personality, lsda
+        self._perf_map = perf_map
+        self._unwinders = find_unwinders()
+        self._debugger = _gdb.find_interface() if gdb else None
+        self._sections: dict[int, Section] = {}
+        self._symbol_files: dict[int, Buffer] = {}
+        self._changed = {entry.address for entry in table}
+        self.update()
+        table._journals[self] = self._changed
+
+    def update(self) -> None:
+        changed = sorted(self._changed)
+        # Whatever can fail comes first.
+        added = [self._prepare(entries) for entries in map(self._entries_at, changed) if entries]
+        if self._perf_map:
+            _perf.append([(function.address, function.size, function.name) for function in added])
+
+        # Up to version 12, libgcc has a list with the highest address at its head. Removing
+        # downwards and adding upwards keeps the work there.
+        for address in reversed(changed):
+            if address in self._sections:
+                self._withdraw(address)
+        for function in added:
+            self._publish(function)
+        self._changed.difference_update(changed)
+
+    def close(self) -> None:
+        for address in sorted(self._sections, reverse=True):
+            self._withdraw(address)
+        del self._table._journals[self]
+
+    def _entries_at(self, address: int) -> list[Entry]:
+        """Those of the function that starts there, if one does."""
+        entries, entry = [], self._table.lookup(address)
+        while entry and entry.address == address:
+            entries.append(entry)
+            entry = self._table.lookup(address + entry.block.end)
+        return entries
+
+    def _prepare(self, entries: list[Entry]) -> _Function:
+        first, size = entries[0], entries[-1].block.end
+        lsda = None if self._lsda is None else self._lsda.get(first.address)
+        frames = eh_frame(entries, personality=self._personality, lsda=lsda)
+        name = _name(first) if self._debugger or self._perf_map else ""
+        return _Function(first.address, size, name, bytes(frames), frames.fde_offsets)
+
+    def _publish(self, function: _Function) -> None:
+        section = Section(Buffer(function.eh_frame), function.fde_offsets, function.address)
+        self._sections[function.address] = section
+        for unwinder in self._unwinders:
+            unwinder.add(section)
+        if self._debugger:
+            file = _gdb.symbol_file(
+                function.name, function.address, function.size, function.eh_frame
+            )
+            self._symbol_files[function.address] = self._debugger.add(file)
+
+    def _withdraw(self, address: int) -> None:
+        section = self._sections.pop(address)
+        for unwinder in self._unwinders:
+            unwinder.remove(section)
+        section.buffer.free()
+        if self._debugger:
+            self._debugger.remove(self._symbol_files.pop(address))
+
+
+def _name(entry: Entry) -> str:
+    """The owner as one printable line, since a perf map ends a name at a newline and ELF at NUL."""
+    name = "" if entry.owner is None else str(entry.owner)
+    if not name.isprintable():
+        name = repr(name)[1:-1]
+    name = name or f"jit_{entry.address:x}"
+    return f"{name}.part.{entry.offset}" if entry.offset else name
