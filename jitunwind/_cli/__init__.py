@@ -1,6 +1,7 @@
 """The `jitunwind` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import gc
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -23,6 +24,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         summary = module.__doc__
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))
     options = parser.parse_args(arguments)
+    if arguments is None:
+        # This process is ours, and nearly all that it allocates stays alive until it ends.
+        gc.set_threshold(200_000)
     try:
         status: int = _COMMANDS[options.command].run(options)
     except console.CannotRunError as error:
