@@ -17,3 +17,11 @@ settings.load_profile("quick")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "judge: needs LLVM or the files of .ci/fetch-judges")
+    config.addinivalue_line("markers", "native: runs under qemu; see `tox -e native`")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The native tests run only when `-m` names them."""
+    if "native" not in config.getoption("markexpr"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("native")])
+        items[:] = [item for item in items if not item.get_closest_marker("native")]

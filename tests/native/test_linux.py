@@ -1,0 +1,160 @@
+"""Real unwinders and gdb cross registered frames, in an ARM64 Python under qemu."""
+
+import json
+import re
+import subprocess
+import time
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from tests.native import linux
+from tests.support import judges
+
+pytestmark = pytest.mark.native
+
+HERE = Path(__file__).parent
+EXAMPLE = linux.ROOT / "examples" / "native.py"
+INNERMOST_FIRST = ["cold", "split", "signed", "alloca", "frameless", "all"]
+INTACT = {"caught": True, "damaged": []}
+
+PROCESSES = {
+    "both": {},
+    "global LLVM": {"preload": linux.LIBUNWIND},
+    # Unlike the default one, this processor has pointer authentication.
+    "libgcc 14": {"preload": linux.LIBGCC_14, "cpu": "max,pauth-impdef=on,sve=off"},
+}
+# The process, the probe, and the unwinder that it ends up with there.
+SETUPS = {
+    "libgcc 12 beside LLVM": ("both", "gnu", linux.LIBGCC_12),
+    "LLVM beside libgcc 12": ("both", "llvm", linux.LIBUNWIND),
+    "LLVM in place of libgcc": ("global LLVM", "gnu", linux.LIBUNWIND),
+    "libgcc 14 with PAC": ("libgcc 14", "gnu", linux.LIBGCC_14),
+}
+
+
+@pytest.fixture(scope="module")
+def run_guest(tmp_path_factory):
+    folder, usr = tmp_path_factory.mktemp("probes"), linux.LIBRARIES[1]
+    runtimes = {
+        "gnu": [usr / "libstdc++.so.6", linux.LIBGCC_12],
+        "llvm": [usr / "libc++abi.so.1", linux.LIBUNWIND],
+    }
+    for name, libraries in runtimes.items():
+        linux.build_library(HERE / "probe.cpp", folder / f"{name}.so", *libraries)
+
+    @cache
+    def run(process):
+        probes = [folder / f"{probe}.so" for used, probe, _ in SETUPS.values() if used == process]
+        command = linux.python(HERE / "guest.py", *probes, **PROCESSES[process])
+        return json.loads(linux.output(command, cwd=folder))
+
+    return run
+
+
+@pytest.fixture(params=SETUPS)
+def seen(request, run_guest):
+    process, probe, unwinder = SETUPS[request.param]
+    seen = run_guest(process)[probe]
+    assert unwinder.samefile(seen["unwinder"])
+    return seen
+
+
+def from_jit_on(backtrace):
+    return [name for name in backtrace if name != "take_backtrace"]
+
+
+def test_a_backtrace_crosses_nested_frames(seen):
+    assert from_jit_on(seen["backtrace"])[:8] == [*INNERMOST_FIRST, "enter", "enter_with"]
+    assert "Py_BytesMain" in seen["backtrace"]
+
+
+def test_an_exception_crosses_each_frame_with_the_registers_restored(seen):
+    assert seen["throws"] == dict.fromkeys([*INNERMOST_FIRST, "nested"], INTACT)
+
+
+def test_the_probe_notices_each_register_that_is_not_restored(seen):
+    expected = [f"x{n}" for n in range(19, 29)] + [f"d{n}" for n in range(8, 16)]
+    assert seen["careless throw"] == {"caught": True, "damaged": expected}
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_both_fail_without_registration(seen, when):
+    assert from_jit_on(seen[f"backtrace {when}"]) in ([], ["cold"])
+    assert seen[f"aborts {when}"]
+
+
+def test_an_update_withdraws_and_adds(seen):
+    # libgcc also reports the frame that it is stuck in.
+    stuck = INNERMOST_FIRST[:3], INNERMOST_FIRST[:4]
+    assert from_jit_on(seen["backtrace without alloca"]) in stuck
+    assert seen["backtrace with alloca again"] == seen["backtrace"]
+
+
+def test_the_personality_gets_each_functions_lsda(seen):
+    assert seen["lsdas"] == ["split", None, "all"]
+
+
+def test_a_dropped_registration_keeps_working(seen):
+    assert seen["throw when dropped"] == INTACT
+
+
+GDB_SCRIPT = """
+set sysroot /
+set solib-search-path {libraries}
+set breakpoint pending on
+target remote {socket}
+break outer
+continue
+delete
+info symbol &__jit_debug_descriptor
+set $inner = (long) &inner
+stepi
+while $pc >= $inner
+  echo == stop\\n
+  backtrace
+  nexti
+end
+echo == end\\n
+break _exit
+continue
+info symbol $inner
+continue
+"""
+
+
+def debug(folder, **options):
+    """gdb's output and the example's, when it runs under gdb."""
+    socket, script = folder / "socket", folder / "script.gdb"
+    libraries = ":".join(map(str, linux.LIBRARIES))
+    script.write_text(GDB_SCRIPT.format(libraries=libraries, socket=socket))
+    command = linux.python(EXAMPLE, "--gdb", gdb_socket=socket, **options)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as qemu:
+        try:
+            while not socket.exists() and qemu.poll() is None:
+                time.sleep(0.05)
+            gdb = [judges.tool("gdb-multiarch"), "-nx", "-batch", "-x", script, linux.PYTHON]
+            done = subprocess.run(gdb, capture_output=True, text=True, timeout=300)
+            return done.stdout + done.stderr, qemu.communicate(timeout=60)[0]
+        finally:
+            qemu.kill()
+
+
+@pytest.mark.parametrize("has_interface", [False, True], ids=["our interface", "the process's"])
+def test_gdb_names_the_examples_functions_and_their_callers(tmp_path, has_interface):
+    other = linux.build_library(HERE / "other_jit.c", tmp_path / "other_jit.so")
+    session, printed = debug(tmp_path, preload=other if has_interface else None)
+
+    home = re.search(r"__jit_debug_descriptor in section \S+ of (\S+)", session)[1]
+    assert home == str(other) if has_interface else home.startswith("/proc/")
+    stops = session.partition("== end")[0].split("== stop")[1:]
+    backtraces = [re.findall(r"^#\d+ +0x\w+ in (\S+)", stop, re.MULTILINE) for stop in stops]
+    assert len(backtraces) == 10  # each instruction of inner
+    for names in backtraces:
+        assert names[:2] == ["inner", "outer"]
+        assert "Py_BytesMain" in names
+    assert "No symbol matches $inner" in session  # once the registration is closed
+
+    assert re.match(r"#0 +inner\+0x14 \(JIT\)\n#1 +outer\+0x10 \(JIT\)\n#2 +libffi", printed)
+    assert "Py_BytesMain" in printed
