@@ -19,7 +19,7 @@ LAYERS = [
     {"_files"},
     {"__init__"},
     {"host"},
-    {"asm", "arm64", "arm", "debug", "dwarf"},
+    {"asm", "arm64", "arm", "debug", "dwarf", "gcinfo"},
     {"_asm"},
     {"_dwarf"},
     {"_emit"},
@@ -36,6 +36,7 @@ PUBLIC_MODULES = [
     "jitunwind.asm",
     "jitunwind.debug",
     "jitunwind.dwarf",
+    "jitunwind.gcinfo",
     "jitunwind.host",
 ]
 ONLY_IMPORTER = {"capstone": "_check", "keystone": "_asm"}
