@@ -1,4 +1,7 @@
-"""The one exception that bad input raises."""
+"""The one exception that bad input raises, and the check of a number that a user gave."""
+
+import operator
+from typing import Any
 
 
 class UnwindError(Exception):
@@ -13,3 +16,11 @@ class UnwindError(Exception):
         super().__init__(f"{place}: {cause}" if place else cause)
         self.cause = cause
         self.offset = offset
+
+
+def integer(value: Any, name: str) -> int:
+    """A Python int, also for one of numpy's, whose arithmetic would wrap."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise UnwindError(f"{name} must be an integer, not {value!r}") from None

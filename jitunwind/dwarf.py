@@ -6,9 +6,9 @@ from typing import NamedTuple
 from jitunwind._arch import Architecture, architecture
 from jitunwind._dwarf.program import program_for
 from jitunwind._dwarf.section import TERMINATOR, Section
-from jitunwind._errors import UnwindError
+from jitunwind._errors import UnwindError, integer
 from jitunwind._format.block import Block
-from jitunwind._walk.table import Entry, integer
+from jitunwind._walk.table import Entry
 
 __all__ = ["EhFrame", "eh_frame"]
 

@@ -260,3 +260,14 @@ def test_a_refused_write_writes_nothing():
         with pytest.raises(ju.UnwindError, match="tail_call must be"):
             frame.write_epilog(code, ju.UnwindInfo("arm64", code), tail_call=branch)
     assert bytes(code) == b""
+
+
+def test_a_refused_write_leaves_no_bytes():
+    ours, other = (ju.build_frame("arm64", locals_size=n, alloca=True) for n in (16, 64))
+    code = ju.CodeBuffer()
+    info = ju.UnwindInfo("arm64", code)
+    ours.write_prolog(code, info)
+    for write in (other.write_prolog, other.write_epilog):
+        with pytest.raises(ju.UnwindError, match="prolog"):
+            write(code, info)
+    assert bytes(code) == ours.prolog

@@ -301,3 +301,11 @@ def test_machine_code_is_annotated(saved, arch):
         assert_llvm_agrees(saved, arch, text, cli.encode(path, arch, "--input", "binary"), code)
         == []
     )
+
+
+def test_a_slow_path_outside_its_function_is_refused(tmp_path):
+    path = tmp_path / "slow.s"
+    lines = ["f: str x30, [sp, #-16]!", "cbz x0, slow", "ldr x30, [sp], #16; ret", ".globl slow"]
+    path.write_text("\n".join([*lines, "slow: b abort"]))
+    line, cause = cli.refusal(path, "arm64")
+    assert (line, "continues in code that is not here" in cause) == (2, True)

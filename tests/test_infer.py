@@ -55,6 +55,36 @@ FUNCTIONS = {
         f"cbz x0, 1f; {SAVE}; blr x0; {LOAD}; ret; 1: ret",
         "e3 d561 | 12: d561 e4 | 20: e4",
     ),
+    "an early exit with a result": (
+        "arm64",
+        f"cbz x0, 1f; {SAVE}; blr x0; {LOAD}; ret; 1: mov x0, #0; ret",
+        "e3 d561 | 12: d561 e4 | 20: e3 e4",
+    ),
+    "a Thumb early exit": (
+        "arm",
+        "cbz r0, 1f; push {r4, lr}; blx r1; pop {r4, pc}; 1: movs r0, #0; bx lr",
+        "fb d4 | 6: d4 ff | 8: fb fd",
+    ),
+    "an exit before the prolog": (
+        "arm64",
+        f"cbnz x0, 1f; ret; 1: {SAVE}; blr x0; {LOAD}; ret",
+        "e3 e3 d561 | 16: d561 e4",
+    ),
+    "a conditional exit before the prolog": (
+        "arm",
+        "cmp r0, #0; it eq; bxeq lr; push {r4, lr}; blx r1; pop {r4, pc}",
+        "fb fb fb d4 | 10: d4 ff",
+    ),
+    "data before the prolog": (
+        "arm64",
+        f"b 1f; .long -1; 1: {SAVE}; blr x0; {LOAD}; ret",
+        "e3 e3 d561 | 16: d561 e4",
+    ),
+    "two ways on from one epilog": (
+        "arm64",
+        f"{SAVE}; blr x0; {LOAD}; cbz x0, 1f; ret; 1: br x0",
+        "d561 | 8: d561 e3 e4 | 20: e4",
+    ),
     "data": (
         "arm64",
         f"{SAVE}; ldr x0, 1f; b 2f; 1: {LOAD}; ret; ret; {SAVE}; 2: {LOAD}; ret",
@@ -132,6 +162,13 @@ def test_a_long_function_is_split():
         (f"{SAVE}; br x0", {}, 4, "targets of `br x0`"),
         (f"{SAVE}; blr x0", {}, 4, "return address lies outside"),
         (f"{SAVE}; .rept 8; nop; .endr; mov x19, #0; {LOAD}; ret", {}, 36, "x19"),
+        (
+            f"{SAVE}; adr x0, 1f; blr x1; {LOAD}; ret; 1: sub sp, sp, #32; nop; ret",
+            {},
+            24,
+            "address",
+        ),
+        ("hint #27; .inst 0xd65f0fff", {}, 4, "use autibsp"),
         ("ret; .short 0", {}, None, "6 bytes"),
         ("", {}, None, "0 bytes"),
         ("ret", {"layout": "llvm"}, None, "unknown layout"),

@@ -2,6 +2,7 @@
 
 from itertools import pairwise
 
+import numpy as np
 import pytest
 
 import jitunwind as ju
@@ -95,6 +96,14 @@ def test_a_cold_part_cannot_start_just_anywhere(location):
     with pytest.raises(ju.UnwindError):
         info.hot_cold_split_codes(location)
     assert ranges(info) == [(0, 20)]
+
+
+def test_numpy_integers_are_numbers():
+    info, _ = build("arm64", CHAIN + "nop\nnop\n" + LEAVE)
+    info.set_handler(np.uint32(4))
+    cold = info.hot_cold_split_codes(np.int64(12))
+    cold.split(max_size=np.int64(8))
+    assert ranges(cold) == [(0, 4), (4, 12)]
 
 
 def test_a_funclet_and_its_cold_part_may_lie_between_the_parts_of_its_function():

@@ -184,8 +184,8 @@ class Context:
     def why_indescribable(self, did: Step | None) -> str:
         if did is None:
             return (
-                "moves sp by an amount that is not known here: give add_code the size, "
-                "or set a frame pointer, with its code, in the prolog"
+                "moves sp by an amount that is not known here: it needs a code with the size, "
+                "or a frame pointer, which on Thumb is set by `mov rN, sp`"
             )
         if did.size < 0 and not self.in_epilog:
             return f"{self.describe(did)}, as only an epilog may: call add_epilog before it"

@@ -123,6 +123,9 @@ def _move(mnemonic: str, operands: list[str]) -> Move | None:
         if mnemonic == "movt":
             return Move(target, target, signed(value << 16, 32), keep=0xFFFF)
         return Move(target, constant=signed(~value if mnemonic.startswith("mvn") else value, 32))
+    if mnemonic == "adr" or (mnemonic in ("addw", "subw") and operands[1] == "pc"):
+        distance = (immediate(operands[-1]) or 0) * (-1 if mnemonic == "subw" else 1)
+        return Move(operands[0], "pc", distance, keep=-4)
     if mnemonic in ("and", "ands", "bic") and (mask := immediate(operands[-1])) is not None:
         keep = signed(~mask if mnemonic == "bic" else mask, 32)
         return Move(operands[0], operands[-2], keep=keep) if len(operands) == 3 else None

@@ -17,6 +17,7 @@ class Site(NamedTuple):
     condition: int = ALWAYS  # which an IT block gives it
     reached: bool = True  # if not, it may be data
     leaves: bool = False  # it returns, or may be a tail branch
+    frameless: bool = False  # sp is still, or again, the caller's
 
     @property
     def end(self) -> int:
@@ -27,7 +28,7 @@ def survey(program: Program, length: int) -> list[Site]:
     """In address order: what control flow reaches, and what else is not known to be data."""
     machine = Machine(program)
     sites: dict[int, Site] = {}
-    paths: list[tuple[int, State]] = [(0, {})]
+    paths: list[tuple[int, State]] = [(0, {"sp": Value("sp")})]
     while paths:
         paths += _follow(machine, program, length, sites, *paths.pop(), reached=True)
     pc = 0
@@ -54,6 +55,7 @@ def _follow(
     while 0 <= pc < length and pc not in sites and pc not in machine.data:
         instruction = instruction_at(program, pc)
         flow, condition = instruction.flow, pending[0] if pending else ALWAYS
+        frameless, before = state.get("sp") == Value("sp"), dict(state) if pending else state
         machine.execute(state, instruction, pc)
         targets = [pc + instruction.target] if instruction.target and flow != "call" else []
         destination = state.pop("pc", None)
@@ -61,16 +63,18 @@ def _follow(
             targets = _cases(machine, program, length, destination)
             leaves = False
         elif isinstance(destination, Value) and destination.base == ADDRESS:
-            targets = [destination.offset]
-            leaves = not 0 < destination.offset < length
+            targets = [destination.offset & ~program.arch.thumb_bit]
+            leaves = not 0 < targets[0] < length
         else:
             leaves = flow == "leave" or (
                 flow == "jump" and any(not 0 < t < length for t in targets)
             )
-        sites[pc] = Site(pc, instruction, condition, reached, leaves)
+        sites[pc] = Site(pc, instruction, condition, reached, leaves, frameless)
         yield from ((target, dict(state)) for target in targets)
         if flow not in ("next", "call", "branch") and condition == ALWAYS:
             return
+        if condition != ALWAYS and ("sp" in instruction.writes or leaves):
+            state = before  # what follows a conditional epilog runs only if that did not
         state.update(tables.range_check(previous, instruction).items() if flow == "branch" else ())
         pending = pending[1:] if pending else instruction.governs
         pc, previous = pc + instruction.size, instruction

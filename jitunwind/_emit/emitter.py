@@ -54,7 +54,7 @@ class CodeBuffer:
         except (TypeError, ValueError):
             raise UnwindError(f"write takes bytes, not {type(data).__name__}") from None
 
-    def patch(self, mark: int, data: bytes, /) -> None:
+    def patch(self, mark: int, data: bytes | bytearray, /) -> None:
         """Overwrite bytes that were written before, such as a forward branch."""
         if not isinstance(data, bytes | bytearray):
             raise UnwindError(f"patch takes bytes, not {type(data).__name__}")

@@ -6,12 +6,14 @@ from copy import copy
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from jitunwind._arch import ARM
 from jitunwind._check.trace import buffer_of
 from jitunwind._emit.forms import remembered_form, shape_of
 from jitunwind._emit.fragment import UnwindFragmentInfo
 from jitunwind._emit.recorder import Recorder
-from jitunwind._errors import UnwindError
+from jitunwind._errors import UnwindError, integer
 from jitunwind._format.block import Block
 from jitunwind._format.plan import MAX_CODE_BYTES, MAX_EPILOGS, stamp
 from jitunwind._format.split import Splitter
@@ -38,7 +40,7 @@ class UnwindInfo(Recorder):
 
         After `reserve`, it may be called again with the final values, if the size is the same.
         """
-        if not isinstance(rva, int) or not 0 <= rva < 1 << 32:
+        if not 0 <= (rva := integer(rva, "a handler's RVA")) < 1 << 32:
             raise UnwindError(f"a handler's RVA has 32 bits, which {rva!r} does not")
         rva |= self._arch.thumb_bit
         if rva % self._arch.unit != self._arch.thumb_bit:
@@ -62,6 +64,9 @@ class UnwindInfo(Recorder):
         The hot part ends there too, or at `hot_end` if other code lies between the two.
         """
         self._require_unreserved("hot_cold_split_codes")
+        location, hot_end = (
+            int(m) if isinstance(m, np.integer) else m for m in (location, hot_end)
+        )
         hot_end = location if hot_end is None else hot_end
         offset = self._emitter.offset
         splitter, start = self._splitter(), offset(self._start)
@@ -94,7 +99,7 @@ class UnwindInfo(Recorder):
         a prolog, an epilog or an IT block leaves no place to cut.
         """
         self._require_unreserved("split")
-        if max_size is not None and not (isinstance(max_size, int) and max_size > 0):
+        if max_size is not None and (max_size := integer(max_size, "max_size")) <= 0:
             raise UnwindError(f"max_size must be a positive number of bytes, not {max_size!r}")
         self._fragments, self._max_size = self._cut(max_size), max_size
 

@@ -65,7 +65,13 @@ class Function:
         if self.is_inferred:
             with self.blamed():
                 code = pointed_outside(self.code, self.relocations)
-                info = infer_info(self.arch, code, layout=layout, helper_calls=self.helper_calls)
+                info = infer_info(
+                    self.arch,
+                    code,
+                    layout=layout,
+                    helper_calls=self.helper_calls,
+                    may_continue=False,
+                )
         else:
             replay = _Replay(self, layout)
             with self.blamed(lambda: replay.place):

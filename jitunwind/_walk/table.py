@@ -4,7 +4,6 @@ base                                base + size
 | code: RVAs from 0 up to size      | .xdata, growing upwards ...     | 4 GiB from base
 """
 
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import repeat
@@ -15,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from jitunwind._arch import architecture
 from jitunwind._check.shape import FrameShape
-from jitunwind._errors import UnwindError
+from jitunwind._errors import UnwindError, integer
 from jitunwind._format.block import Block
 from jitunwind._walk.admit import checked_blocks
 from jitunwind._walk.batch import Batch, Faults, integers
@@ -344,14 +343,6 @@ class FunctionTable:
 
     def _span(self, start: int, end: int) -> str:
         return f"{self._base + start:#x}-{self._base + end:#x}"
-
-
-def integer(value: Any, name: str) -> int:
-    """A Python int, also for one of numpy's, whose arithmetic would wrap."""
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise UnwindError(f"{name} must be an integer, not {value!r}") from None
 
 
 def _listed(values: Iterable[Any], name: str) -> list[Any]:

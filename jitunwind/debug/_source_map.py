@@ -3,8 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 
-from jitunwind._errors import UnwindError
-from jitunwind._walk.table import integer
+from jitunwind._errors import UnwindError, integer
 from jitunwind._walk.walker import Frame
 from jitunwind.debug._location import Location
 

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitunwind._errors import UnwindError
-from jitunwind._walk.table import FunctionTable, integer
+from jitunwind._errors import UnwindError, integer
+from jitunwind._walk.table import FunctionTable
 
 _LEAST_CAPACITY = 64
 _RVA_REACH = 1 << 32

@@ -175,7 +175,7 @@ class Explorer(Transfers):
         target = direct_target(self._program, instruction, pc)
         through = state.get(instruction.text.rpartition(" ")[2])
         if isinstance(through, Value) and through.base == ADDRESS:
-            target = through.offset
+            target = through.offset & ~self._arch.thumb_bit
         if target is not None and entry.start < target < entry.end:
             self._note("unknown", entry, pc, f"`{instruction.text}` calls into its own function")
         change: int | None

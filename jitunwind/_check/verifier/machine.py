@@ -189,14 +189,16 @@ class Machine:
         return None
 
     def _pc_relative(self, move: Move, pc: int) -> Value | None:
+        if self._arch is ARM and move.keep == -1:
+            return None  # arithmetic on the pc, unlike adr
         if self._arch is ARM:
-            return None
-        if move.keep != -1 and self._program.partial:
+            pc += 4
+        elif move.keep != -1 and self._program.partial:
             return Value(ADDRESS, _ELSEWHERE)  # a page depends on where the code is placed
         address = self._program.relocated.get(pc, (pc & move.keep) + move.constant)
         if address is None:
             return None
-        self.taken.add(address)
+        self.taken.add(address & ~self._arch.thumb_bit)
         return Value(ADDRESS, address)
 
     def _transfer(

@@ -61,7 +61,7 @@ class Transfers(Search):
             self._switch(entry, pc, destination, state)
             return
         if isinstance(destination, Value) and destination.base == ADDRESS:
-            self._jump(entry, pc, position, destination.offset, state)
+            self._jump(entry, pc, position, destination.offset & ~self._arch.thumb_bit, state)
             return
         returns = destination == Value(link)
         if returns:
@@ -159,8 +159,8 @@ class Transfers(Search):
         elif other and (other.is_region or not other.usable):
             self._continue_in(entry, pc, other, following, state)
         elif instruction.flow == "call":
-            cause = "is the last instruction, so its return address lies outside the function"
-            self._note("wrong", entry, pc, f"the call `{instruction.text}` {cause}")
+            cause = "a call comes last, so its return address lies outside the function"
+            self._note("wrong", entry, pc, f"{cause}; put a trap after it")
         elif not self._world.leaf.mismatch(state) and (other or entry.record.is_fragment):
             return  # MSVC's shrink-wrapped regions fall into frameless code that needs no entry
         elif self._program.partial and not self._program.section_at(following):

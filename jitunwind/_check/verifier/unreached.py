@@ -7,6 +7,8 @@ from jitunwind._check.verifier.machine import state_after
 from jitunwind._check.verifier.report import Finding
 from jitunwind._check.verifier.search import World
 
+_LONGEST_GUESS = 1024  # bytes
+
 
 def explore_unreached(world: World, family: list[Entry]) -> None:
     """They are data or dead, unless something hints that they are entered some other way."""
@@ -37,16 +39,30 @@ def _explore_orphan(world: World, entry: Entry) -> None:
     explorer.explore(entry.start, state_after(world.program.arch, entry.record.phantom))
 
 
+def _runs_to_an_exit(world: World, pc: int, end: int) -> bool:
+    """Whether what lies at a computed address reads as a routine, which data hardly ever does."""
+    end = min(end, pc + _LONGEST_GUESS)
+    while pc < end:
+        instruction = instruction_at(world.program, pc)
+        if pc in world.machine.data or instruction.flow in ("invalid", "trap", "leave"):
+            return pc not in world.machine.data and instruction.flow == "leave"
+        pc += instruction.size
+    return False
+
+
 def _explore_gaps(world: World, entry: Entry, hint: str | None) -> None:
     arch, data = world.program.arch, world.machine.data
     state = state_after(arch, (*entry.record.phantom, *entry.record.prolog))
     if entry.body_sp:
         state["sp"] = entry.body_sp
     declared = {entry.start + epilog.start for epilog in entry.record.epilogs}
-    explorer = Explorer(world, f"in code that only {hint or 'its epilog scope'} may lead to")
+    explorer = Explorer(world, f"in code that only {hint or 'an address or a scope'} may lead to")
     seen: set[int] = set()
     for gap in entry.gaps():
-        pc = gap.start if hint or not declared.isdisjoint(gap) else gap.stop
+        routines = (
+            at for at in gap if at in world.machine.taken and _runs_to_an_exit(world, at, gap.stop)
+        )
+        pc = gap.start if hint or not declared.isdisjoint(gap) else next(routines, gap.stop)
         while pc < gap.stop and not entry.findings:
             if pc in seen or pc in data:
                 pc += arch.unit

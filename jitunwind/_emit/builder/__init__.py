@@ -11,10 +11,9 @@ from jitunwind._emit.builder import arm, arm64
 from jitunwind._emit.builder.draft import Lines, Needs
 from jitunwind._emit.emitter import CodeBuffer
 from jitunwind._emit.info import UnwindInfo
-from jitunwind._errors import UnwindError
+from jitunwind._errors import UnwindError, integer
 from jitunwind._format.codes import code_for
 from jitunwind._model import slots
-from jitunwind._walk.table import integer
 
 _BUILDERS = {ARM64: arm64, ARM: arm}
 
@@ -51,6 +50,8 @@ class FrameLayout:
     def write_prolog(self, code: CodeBuffer, info: UnwindInfo) -> None:
         """Write the prolog and add its codes."""
         self._check(code, info)
+        if info._offset(code.location()) != info.start:
+            raise UnwindError("a frame's prolog must be the first thing in its function")
         _write(self._lines[0], code, info)
 
     def write_epilog(
@@ -60,6 +61,10 @@ class FrameLayout:
         self._check(code, info)
         if tail_call is not None:
             _check_branch(info._arch, tail_call)
+        prolog = info._prolog if info._trace.in_epilog else info._trace
+        if prolog.codes[: len(self.shape.prolog_codes)] != self.shape.prolog_codes:
+            raise UnwindError("this function did not start with this frame's prolog")
+        info._finished(info._offset(code.location()))  # so that nothing is written in vain
         code.write(self.reset_sp)
         info.add_epilog()
         _write(self._lines[1 if tail_call is None else 2], code, info)
