@@ -2,39 +2,27 @@
 
 import math
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 import jitunwind as ju
 from examples.toyjit import cli
+from tests.support import toyjit
+from tests.support.toyjit import SAMPLES, STRESS, sample
 
-PROGRAMS = Path(cli.__file__).parent / "programs"
-SAMPLES = sorted(path.stem for path in PROGRAMS.glob("*.scm"))
-
-
-def sample(name, suffix=".scm"):
-    return (PROGRAMS / name).with_suffix(suffix).read_text(encoding="utf-8")
+run = toyjit.run
 
 
-@pytest.fixture
-def run(tmp_path, capsys, monkeypatch):
-    """Runs a program as `p.scm`, and returns its status, stdout and stderr."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(source, *options):
-        Path("p.scm").write_bytes(source if isinstance(source, bytes) else source.encode())
-        return cli.main(["p.scm", *options]), *capsys.readouterr()
-
-    return run
+def compiled(source, max_fragment=None):
+    return cli.compile_program(source, "p.scm", max_fragment)
 
 
 def verdict(source, max_fragment=None):
-    image, _ = cli.compile_program(source, max_fragment)
+    image, _ = compiled(source, max_fragment)
     return ju.verify(image.code, image.blocks).verdict
 
 
-@pytest.mark.parametrize("options", [[], ["--max-fragment", "48"]], ids=["whole", "split"])
+@pytest.mark.parametrize("options", [[], STRESS], ids=["whole", "split and moving"])
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_sample_unwinds_at_every_instruction(run, name, options):
     assert run(sample(name), "--check", *options) == (0, sample(name, ".out"), "")
@@ -46,8 +34,8 @@ def test_a_sample_is_proved(name):
 
 
 def test_the_huge_sample_throws_across_the_cut():
-    image, _ = cli.compile_program(sample("huge"))
-    hot, cold = (part for part in image.parts if part.routine.name == "huge")
+    image, _ = compiled(sample("huge"))
+    hot, cold = (part for part in image.parts if part.owner.name == "huge")
     first, second = hot.blocks
     assert second.end > 1 << 20
     assert second.decode().phantom
@@ -71,8 +59,8 @@ def test_the_huge_sample_throws_across_the_cut():
     ],
 )
 def test_check_fails_when_one_code_is_corrupted(run, monkeypatch, name, routine, kind, complaint):
-    image, objects = cli.compile_program(sample(name))
-    blocks = next(part.blocks for part in image.parts if part.routine.name == routine)
+    image, objects = compiled(sample(name))
+    blocks = next(part.blocks for part in image.parts if part.owner.name == routine)
     raw = next(code.raw for code in blocks[0].decode().prolog if code.name == kind)
     wrong = raw[:-1] + bytes([raw[-1] + 2])  # 16 bytes further
     blocks[0] = replace(blocks[0], xdata=blocks[0].xdata.replace(raw, wrong, 1))
@@ -86,8 +74,8 @@ def test_check_fails_when_one_code_is_corrupted(run, monkeypatch, name, routine,
 
 def test_only_vectors_and_funclets_need_a_frame_pointer():
     def with_frame_pointer(name):
-        image, _ = cli.compile_program(sample(name))
-        prologs = [(part.routine.name, part.blocks[0].decode().prolog) for part in image.parts]
+        image, _ = compiled(sample(name))
+        prologs = [(part.owner.name, part.blocks[0].decode().prolog) for part in image.parts]
         return {name for name, codes in prologs if any(code.name == "set_fp" for code in codes)}
 
     assert with_frame_pointer("floats") == set()
@@ -106,7 +94,7 @@ def test_branches_shrink_between_reserve_and_allocate(monkeypatch):
         return watched
 
     monkeypatch.setattr(ju.UnwindInfo, "reserve", watch(ju.UnwindInfo.reserve))
-    image, _ = cli.compile_program(sample("fib"))
+    image, _ = compiled(sample("fib"))
     assert sum(ends) > sum(part.blocks[-1].end for part in image.parts)
     assert image.reserved == sum(len(block.xdata or b"") for block in image.blocks)
 
@@ -152,13 +140,30 @@ VALUES = {
     "(let ((x 1.5)) (unwind-protect (* x 2) (display (+ x (id 1)))))": "2.53.0",
     "(unwind-protect 1 (guard (e (#t (display e))) (unwind-protect (raise 2) (display 3))))": "321",
     "(let ((v (make-vector 2 1.5))) (vector-set! v 1 (make-vector 0)) v)": "#(1.5 #())",
+    "'(1 (2.5 a) () #t . b)": "(1 (2.5 a) () #t . b)",
+    "(cons (list) (cons 1.5 (cons (* 2 (id 1.25)) '())))": "(() 1.5 2.5)",
+    "(list (null? '()) (null? #f) (pair? '()) (pair? '(1)) (pair? 1.5))": "(#t #f #f #t #f)",
+    "(let ((p '(1))) (list (eq? p (id p)) (eq? p (list 1)) (eq? '() (cdr p))))": "(#t #f #t)",
+    "(let ((p '(1 2))) (set-car! p 0.5) (set-cdr! (cdr p) (car '((3)))) p)": "(0.5 2 3)",
+    "(let ((p '(1))) (set-cdr! p p) (cons 0 0) (eq? p (cdr (cdr p))))": "#t",
+    "(begin (set! counter (list 1.5)) (cons 0 0) counter)": "(1.5)",
+    "(let ((v (make-vector 1))) (vector-set! v 0 (cons v 0.5)) (list 0) (cdr (vector-ref v 0)))": (
+        "0.5"
+    ),
+    "(guard (e (else e)) (guard (e ((null? (list e)) 0)) (raise (list 1.5))))": "(1.5)",
+    "(unwind-protect (list 1) (unwind-protect (list 2) (display (list 3))))": "(3)(1)",
+    "(let ((p '(1))) (guard (e (else (cons (list e) p))) (id (cons 0 0)) (raise p)))": "(((1)) 1)",
 }
 
 
 @pytest.mark.parametrize(("expression", "value"), VALUES.items())
 def test_an_expression_has_its_scheme_value(run, expression, value):
-    source = f"(define id (lambda (x) x)) (define counter 10) (display {expression})"
-    assert run(source, "--check", "--max-fragment", "48") == (0, value, "")
+    source = f"""
+        (define id (lambda (x) (if #t x (id x))))  ; being recursive, it is not inlined
+        (define counter 10)
+        (display {expression})
+    """
+    assert run(source, "--check", *STRESS) == (0, value, "")
     assert verdict(source) == "proved"
 
 
@@ -180,7 +185,8 @@ def test_a_guard_clause_is_in_tail_position(run):
         (define (retry n) (make-vector 100000 0) (guard (e ((> n 0) (retry (- n 1)))) (raise n)))
         (retry 20)
     """
-    assert run(source) == (1, "", "p.scm:2: uncaught exception: 0\n  in retry\n  in top level\n")
+    trace = "  in retry at p.scm:2\n  in top level at p.scm:3\n"
+    assert run(source) == (1, "", f"p.scm:2: uncaught exception: 0\n{trace}")
 
 
 def test_a_large_frame_survives_a_raise(run):
@@ -208,11 +214,50 @@ def test_many_parameters_and_deep_recursion(run):
 
 def test_a_backtrace_keeps_the_frames_below_a_guard_that_declines(run):
     source = """(define (inner n) (+ 1 (if (= n 0) (raise 'oops) (inner (- n 1)))))
-        (define (middle) (guard (e ((number? e) e)) (inner 2)))
-        (define (outer) (unwind-protect (middle) (display "bye")))
+        (define (middle) (guard (e ((number? e) e))
+          (inner 2)))
+        (define (outer) (unwind-protect
+          (middle) (display "bye")))
         (outer)"""
-    trace = "  in inner (3 times)\n  in middle\n  in outer\n  in top level\n"
-    assert run(source, "--check") == (1, "bye", f"p.scm:1: uncaught exception: oops\n{trace}")
+    status, output, error = run(source, "--check")
+    assert (status, output) == (1, "bye")
+    assert error.splitlines() == [
+        "p.scm:1: uncaught exception: oops",
+        "  in inner at p.scm:1 (3 times)",
+        "  in middle at p.scm:3",
+        "  in outer at p.scm:5",
+        "  in top level at p.scm:6",
+    ]
+
+
+def test_a_backtrace_shows_inlined_calls_and_clean_ups(run):
+    source = """(define (first p) (car p))
+        (define (second p)
+          (first (cdr p)))
+        (define (work p)
+          (unwind-protect (second '(1 2))
+            (guard (e (#f 0))
+              (second p))))
+        (work '(1))"""
+    status, _, error = run(source, "--check", *STRESS)
+    assert status == 1
+    assert error.splitlines() == [
+        "p.scm:1: car: expected a pair, got ()",
+        "  in first at p.scm:1 (inlined)",
+        "  in second at p.scm:3 (inlined)",
+        "  in clean-up in work at p.scm:7",
+        "  in work at p.scm:6",
+        "  in top level at p.scm:8",
+    ]
+
+
+def test_an_inlined_call_evaluates_each_argument_once_and_in_order(run):
+    source = """
+        (define (twice a b) (list b a a))
+        (define (noisy x) (display x) x)
+        (display (twice (noisy 1) (twice (noisy 2.5) (noisy 3))))
+    """
+    assert run(source, *STRESS) == (0, "12.53((3 2.5 2.5) 1 1)", "")
 
 
 MISTAKES = {
@@ -220,7 +265,18 @@ MISTAKES = {
     "(newline))": "unexpected `)`",
     '(display "a)': "this string is never closed",
     "(display 1/2)": "the syntax '1/2' is not supported",
-    "(display '(1 2))": "lists are not supported",
+    "(display '(1 . 2 3))": "a dot must come before the last item of a list",
+    "(define (f . rest) 1)": "a dot is supported only in a quoted list",
+    "(cdr 5)": "cdr: expected a pair, got 5",
+    "(set-car! '() 1)": "set-car!: expected a pair, got ()",
+    "(let ((p '(1))) (set-cdr! p p) (display p))": "cannot show a circular list",
+    "(let ((p '(1))) (set-car! p p) (raise p))": (
+        "uncaught exception: cannot show a value that is circular or this deep"
+    ),
+    "(define (f) (list (make-vector 1))) (f)": "a vector cannot outlive the call that made it",
+    "(define (f p) (set-cdr! p (make-vector 1))) (f '(1))": (
+        "a vector cannot outlive the call that made it"
+    ),
     "(display x)": "`x` is not defined",
     "(define (f x) x) (f 1 2)": "`f` takes 1 argument, but got 2",
     "(define (f) 1) (define (f) 2)": "`f` is defined twice",

@@ -1,5 +1,5 @@
 """A small Scheme, compiled to ARM64 and run under Unicorn. See docs/embedding.md.
 
-reader -> syntax -> codegen -> frame -> link -> runtime
- text      tree     routines   prologs  image   exceptions
+reader -> syntax -> codegen -> frame -> link -> runtime  ->  heap
+ text      tree     routines   prologs  image   exceptions   collections
 """

@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from itertools import count
 from typing import NamedTuple
 
-from .frame import Exit, Routine
+from jitunwind.debug import Location
+
+from .frame import CallSite, Exit, Routine
 from .tree import Function
 from .values import ARGUMENT_REGISTERS, ARGUMENTS, STACK_LIMIT, Objects, Request
 
@@ -22,15 +24,21 @@ class Home(NamedTuple):
 
 
 class Builder:
-    """x0-x8 carry arguments and results. x9-x11 are scratch, and x16 holds far addresses."""
+    """x0-x8 carry arguments and results. x9-x11 are scratch, and x16 holds far addresses.
 
-    def __init__(self, function: Function, label: str, objects: Objects) -> None:
+    The collector runs only inside calls, and updates only homes. So a home holds a value from
+    `keep` to the end of its scope, on every path, and no other word is used after a call.
+    """
+
+    def __init__(self, function: Function, label: str, objects: Objects, file: str) -> None:
         # Without a reason for a frame pointer, slots are found from sp.
         has_frame_pointer = function.makes_vectors or function.has_funclets
-        self.routines = [Routine(function.name, label, has_frame_pointer)]
+        self._slot_base = "x29" if has_frame_pointer else "sp"
+        self.routines = [Routine(function.name, label, has_frame_pointer, self._slot_base)]
         self.objects = objects
         self._routine = self.routines[0]
-        self._slot_base = "x29" if has_frame_pointer else "sp"
+        self._file = file
+        self._inlined: tuple[str, Location] | None = None  # a function, and the call of it
         self._lines = self._routine.hot
         self._landing_pad: str | None = None
         self._homes: list[Home] = []
@@ -61,11 +69,22 @@ class Builder:
     def funclet(self, label: str) -> Iterator[None]:
         """Starts a routine that reads the function's registers, and shares its slots by x29."""
         outer = self._routine, self._lines, self._landing_pad
-        self._routine = Routine(f"clean-up in {self.routines[0].name}", label, False)
+        self._routine = Routine(f"clean-up in {self.routines[0].name}", label, False, "x29")
         self._lines, self._landing_pad = self._routine.hot, None
         self.routines.append(self._routine)
         yield
         self._routine, self._lines, self._landing_pad = outer
+
+    @contextmanager
+    def inlined(self, name: str, line: int) -> Iterator[None]:
+        """What is emitted in here is the body of a function that this line calls."""
+        outer, self._inlined = self._inlined, (name, self._location(line))
+        yield
+        self._inlined = outer
+
+    def _location(self, line: int) -> Location:
+        name, call = self._inlined or (self._routine.name, None)
+        return Location(self._file, line, scope=name, inlined_at=call)
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -116,16 +135,15 @@ class Builder:
         self.access("ldr", "x9", "x28", ARGUMENTS + 8 * index)
         return self.keep("x9")
 
-    def call(self, label: str) -> None:
-        self.emit(f"bl {label}")
-        if self._landing_pad:
-            return_address = self.label()
-            self.emit(f"{return_address}:")
-            self._routine.call_sites.append((return_address, self._landing_pad))
+    def call(self, label: str, line: int) -> None:
+        words = [home.place for home in self._homes if not home.is_float]
+        site = CallSite(self.label(), self._landing_pad, words, self._location(line))
+        self._routine.calls.append(site)
+        self.emit(f"bl {label}", f"{site.return_address}:")
 
     def request(self, name: str, argument_count: int, line: int) -> None:
-        self.constant("x8", self.objects.word(Request(name, argument_count, line)))
-        self.call(RUNTIME)
+        self.constant("x8", self.objects.word(Request(name, argument_count)))
+        self.call(RUNTIME, line)
 
     def failure(self, message: str, line: int, culprit: str | None = None) -> str:
         """The label of cold code that raises an error, with the value in register `culprit`."""

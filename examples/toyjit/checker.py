@@ -10,6 +10,7 @@ from unicorn import UC_HOOK_CODE
 
 import jitunwind as ju
 
+from .heap import Heap
 from .machine import CALLEE_SAVED, CODE, EXIT, Machine
 
 RET, SVC = 0xD65F03C0, 0xD4000001
@@ -21,9 +22,10 @@ class CheckError(Exception):
 
 
 class Checker:
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, heap: Heap) -> None:
         self.instructions = 0
         self._machine = machine
+        self._heap = heap
         # What each caller will find when its call returns. A tail call changes nothing here.
         self._callers = [_on_return(machine.registers(), EXIT)]
         self._after_svc: int | None = None
@@ -56,7 +58,15 @@ class Checker:
         for depth, (frame, truth) in enumerate(zip_longest(frames, reversed(self._callers)), 1):
             if frame is None or truth is None:
                 raise CheckError(f"the walk and the {len(self._callers)} real callers end apart")
+            if self._after_svc:
+                self._follow_collection(frame.registers, truth)
             _compare(f"frame {depth}", frame.registers, truth)
+
+    def _follow_collection(self, found: Mapping[str, int], truth: dict[str, int]) -> None:
+        """A register may follow its object. One that no frame needs is left as it was."""
+        for name in CALLEE_SAVED:
+            if name in found and found[name] == self._heap.moved.get(truth[name]):
+                truth[name] = found[name]
 
     def _follow_exception(self, registers: dict[str, int]) -> None:
         """The runtime has jumped to a landing pad, which must get its frame back as it was."""

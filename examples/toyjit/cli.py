@@ -7,6 +7,7 @@ from itertools import groupby
 from pathlib import Path
 
 import jitunwind as ju
+from jitunwind.debug import Location
 
 from .codegen import generate
 from .link import Image, link
@@ -17,9 +18,9 @@ from .values import Objects
 BACKTRACE_ENDS = 20  # lines shown at each end of a long backtrace
 
 
-def compile_program(text: str, max_fragment: int | None = None) -> tuple[Image, Objects]:
+def compile_program(text: str, path: str, max_fragment: int | None = None) -> tuple[Image, Objects]:
     objects = Objects()
-    return link(generate(analyse(read(text)), objects), max_fragment), objects
+    return link(generate(analyse(read(text)), objects, path), max_fragment), objects
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -32,7 +33,7 @@ def main(argv: list[str] | None = None) -> int:
     except UnicodeDecodeError:
         return _fail(2, f"{path}: this is not UTF-8 text; save it as UTF-8")
     try:
-        image, objects = compile_program(text, options.max_fragment)
+        image, objects = compile_program(text, path, options.max_fragment)
     except ProgramError as error:
         return _fail(1, f"{path}:{error.line}: {error}")
     except ju.UnwindError as error:  # keystone is missing, or the code is too large
@@ -42,30 +43,36 @@ def main(argv: list[str] | None = None) -> int:
         return 0
     if not find_spec("unicorn"):
         return _fail(2, "running a program needs Unicorn: pip install unicorn")
-    return _run(path, image, objects, options.check)
+    return _run(image, objects, options)
 
 
-def _run(path: str, image: Image, objects: Objects, check: bool) -> int:
+def _run(image: Image, objects: Objects, options: argparse.Namespace) -> int:
     # Only these need Unicorn.
     from .checker import Checker, CheckError
+    from .heap import Heap
     from .machine import Machine
-    from .runtime import RaisedError, Runtime
+    from .runtime import Runtime, UncaughtError
 
     machine = Machine(image, objects)
-    if check:
-        Checker(machine)
+    heap = Heap(machine, stress=options.gc_stress)
+    if options.check:
+        Checker(machine, heap)
     try:
-        Runtime(machine).run()
-    except RaisedError as error:
-        return _fail(1, "\n".join([f"{path}:{error.line}: {error}", *_backtrace(error.backtrace)]))
+        Runtime(machine, heap).run()
+    except UncaughtError as error:
+        message = f"{options.program}:{error.backtrace[0].line}: {error}"
+        return _fail(1, "\n".join([message, *_backtrace(error.backtrace)]))
     except CheckError as error:
-        return _fail(1, f"{path}: {error}")
+        return _fail(1, f"{options.program}: {error}")
     return 0
 
 
-def _backtrace(names: list[str]) -> list[str]:
-    runs = [(name, len(list(run))) for name, run in groupby(names)]
-    lines = [f"  in {name}" + f" ({count} times)" * (count > 1) for name, count in runs]
+def _backtrace(locations: list[Location]) -> list[str]:
+    lines = []
+    for at, run in groupby(locations):
+        count = len(list(run))
+        note = " (inlined)" if at.inlined_at else f" ({count} times)" * (count > 1)
+        lines.append(f"  in {at.scope} at {at.file}:{at.line}{note}")
     if len(lines) > 2 * BACKTRACE_ENDS:
         lines[BACKTRACE_ENDS:-BACKTRACE_ENDS] = ["  ..."]
     return lines
@@ -90,6 +97,11 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("program", metavar="PROGRAM", help="a file of Scheme")
     parser.add_argument(
         "--max-fragment", type=_size, metavar="N", help="cut functions into fragments of N bytes"
+    )
+    parser.add_argument(
+        "--gc-stress",
+        action="store_true",
+        help="collect at every allocation, and poison the space that objects have left",
     )
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument(

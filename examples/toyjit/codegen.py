@@ -5,27 +5,29 @@ import struct
 from . import operations, tree
 from .builder import Builder, Home
 from .frame import Exit, Routine
+from .inlining import can_inline
 from .reader import Atom, ProgramError
 from .tree import Function, Node, Variable
 from .values import FALSE, GLOBALS, SPECIALS, TAG_BITS, UNDEFINED, Objects
 
 
-def generate(functions: list[Function], objects: Objects) -> list[Routine]:
+def generate(functions: list[Function], objects: Objects, file: str) -> list[Routine]:
     labels = {function: f"f{index}" for index, function in enumerate(functions)}
     routines = []
     for function in functions:
         try:
-            routines += _Generator(function, labels, objects).routines()
+            code = Builder(function, labels[function], objects, file)
+            routines += _Generator(function, labels, code).routines()
         except RecursionError:
             raise ProgramError(function.line, f"{function.name} is nested too deeply") from None
     return routines
 
 
 class _Generator:
-    def __init__(self, function: Function, labels: dict[Function, str], objects: Objects) -> None:
+    def __init__(self, function: Function, labels: dict[Function, str], code: Builder) -> None:
         self.function = function
         self.labels = labels
-        self.code = Builder(function, labels[function], objects)
+        self.code = code
         self.homes: dict[Variable, Home] = {}
 
     def routines(self) -> list[Routine]:
@@ -55,7 +57,7 @@ class _Generator:
                 self.branch(node, tail)
             case tree.Guard():
                 self.guard(node, tail)
-            case tree.Call():
+            case tree.Call(function) if not can_inline(function):
                 self.call(node, tail)
             case _:
                 register = self.compute(node)
@@ -82,6 +84,7 @@ class _Generator:
                 code.emit(f"mov x11, {operations.FOREVER}")
                 operations.forbid_escape(code, "x0", target.line)
                 code.access("str", "x0", "x28", GLOBALS + 8 * target.index)
+                code.objects.globals.add(GLOBALS + 8 * target.index)
                 self.constant(None)
             case tree.Primitive(name, arguments, line):
                 with code.scope():
@@ -91,16 +94,18 @@ class _Generator:
                     operations.pass_arguments(code, homes, line)
                     owner = operations.FOREVER if self.function.is_top_level else "x29"
                     operations.make_vector(code, owner, line)
+            case tree.Call():
+                return self.inline(node)
             case tree.Protect():
                 return self.protect(node)
         return "x0"
 
-    def constant(self, value: Atom | None) -> str:
+    def constant(self, value: Atom | tuple[()] | None) -> str:
         if isinstance(value, float):
             self.code.constant("x9", int.from_bytes(struct.pack("<d", value), "little"))
             self.code.emit("fmov d0, x9")
             return "d0"
-        if value is None or isinstance(value, bool):
+        if value is None or isinstance(value, bool | tuple):
             self.code.constant("x0", SPECIALS[value])
         elif isinstance(value, int):
             self.code.constant("x0", value << TAG_BITS)
@@ -121,7 +126,7 @@ class _Generator:
 
     def as_word(self, register: str) -> None:
         if register == "d0":
-            operations.box(self.code, "x0", self.function.line)
+            operations.box(self.code, self.function.line)
 
     def leave(self) -> None:
         if self.function.makes_vectors:
@@ -152,12 +157,23 @@ class _Generator:
             homes = [self.hold(argument) for argument in node.arguments]
             if not tail:
                 operations.pass_arguments(code, homes, node.line)
-                code.call(target)
+                code.call(target, node.line)
                 return
             if self.function.makes_vectors:
                 self.call_if_frame_is_needed(homes, target, node.line)
             operations.pass_arguments(code, homes, node.line)
             code.emit(Exit(f"b {target}"))
+
+    def inline(self, node: tree.Call) -> str:
+        caller, callee = self.function, node.function
+        with self.code.scope():
+            homes = [self.hold(argument) for argument in node.arguments]
+            self.homes.update(zip(callee.parameters + callee.captured, homes, strict=True))
+            with self.code.inlined(callee.name, node.line):
+                self.function = callee
+                register = self.evaluate(callee.body)
+                self.function = caller
+        return register
 
     def call_if_frame_is_needed(self, homes: list[Home], target: str, line: int) -> None:
         """A tail call must not free the frame if an argument is one of its vectors."""
@@ -170,7 +186,7 @@ class _Generator:
             operations.branch_if_shorter_lived(code, self.fetch(home), keep_frame)
         with code.cold(keep_frame):
             operations.pass_arguments(code, homes, line)
-            code.call(target)
+            code.call(target, line)
             self.leave()
 
     def guard(self, node: tree.Guard, tail: bool) -> None:
@@ -191,18 +207,18 @@ class _Generator:
         code = self.code
         landing_pad, funclet = code.label(), code.label()
         with code.protected(landing_pad):
-            register = self.evaluate(node.body)
+            self.as_word(self.evaluate(node.body))
+        # Both ways fill the same two homes, so a raised value moves like any other.
+        with code.cold(landing_pad), code.scope():
+            raised_and_ticket = [code.keep("x0"), code.keep("x1")]
+            code.call(funclet, node.line)
+            operations.primitive(code, "reraise", raised_and_ticket, node.line)
+            code.emit("brk #1")
         with code.scope():
-            result = code.keep(register)
-            with code.cold(landing_pad):
-                ticket = code.keep("x1")
-                code.call(funclet)
-                self.fetch(ticket)
-                code.request("reraise", 1, node.line)
-                code.emit("brk #1")
+            result, _ = code.keep("x0"), code.keep("xzr")
             with code.funclet(funclet):
                 code.check_stack("sp", node.line)
                 self.evaluate(node.cleanup)
                 code.emit(Exit("ret"))
-            code.call(funclet)
+            code.call(funclet, node.line)
             return self.fetch(result)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import jitunwind as ju
 from jitunwind.asm import Assembler
+from jitunwind.debug import Location
 
 
 class Exit(NamedTuple):
@@ -24,18 +25,32 @@ class Exit(NamedTuple):
     instruction: str
 
 
+class CallSite(NamedTuple):
+    """What the runtime must know of a frame that waits for a call to return."""
+
+    return_address: str
+    landing_pad: str | None
+    words: list[str | int]  # the registers and slot numbers that hold tagged words
+    location: Location
+
+
 @dataclass(eq=False)
 class Routine:
-    """A function or a funclet. It is the `owner` of its frames in a walk."""
+    """A function or a funclet."""
 
     name: str
     label: str
     has_frame_pointer: bool
+    slot_base: str  # sp or x29. A funclet finds slots by its parent's x29.
     saved: set[str] = field(default_factory=set)
     slots: int = 0
     hot: list[str | Exit] = field(default_factory=list)
     cold: list[str | Exit] = field(default_factory=list)
-    call_sites: list[tuple[str, str]] = field(default_factory=list)  # return address, landing pad
+    calls: list[CallSite] = field(default_factory=list)
+
+    @property
+    def protected_calls(self) -> list[CallSite]:
+        return [call for call in self.calls if call.landing_pad]
 
 
 def emit_prolog(asm: Assembler, routine: Routine) -> ju.UnwindInfo:

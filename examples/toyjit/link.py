@@ -12,6 +12,7 @@ from jitunwind.asm import Assembler
 
 from .builder import RUNTIME
 from .frame import Routine, emit_body, emit_prolog
+from .tables import Owner, describe
 
 # Every fragment repeats the handler's data, so that only says where the routine's table is.
 HANDLER_DATA = struct.Struct("<II")  # the RVA of the table, and its number of call sites
@@ -21,9 +22,9 @@ CALL_SITE = struct.Struct("<II")  # the RVAs of a return address and of its land
 class Part(NamedTuple):
     """The hot or the cold part of a routine. Its blocks count from its own start."""
 
-    routine: Routine
-    is_cold: bool
+    owner: Owner
     start: int
+    offset: int  # within the routine, as if its cold part came right after its hot part
     blocks: list[ju.Block]
 
 
@@ -39,7 +40,7 @@ class Image(NamedTuple):
     def listing(self) -> Iterator[str]:
         yield f"{len(self.code)} bytes of code, {self.reserved} bytes of .xdata"
         for part in self.parts:
-            yield f"\n{part.routine.name}{' (cold)' * part.is_cold}:"
+            yield f"\n{part.owner.name}{' (cold)' if part.offset else ''}:"
             yield ju.dump(
                 self.code, [block.shifted(part.start) for block in part.blocks], body=True
             )
@@ -47,7 +48,7 @@ class Image(NamedTuple):
     def function_table(self, base: int) -> ju.FunctionTable:
         table = ju.FunctionTable("arm64", base=base, size=len(self.code))
         for part in self.parts:
-            table.add(base + part.start, part.blocks, owner=part.routine)
+            table.add(base + part.start, part.blocks, owner=part.owner, offset=part.offset)
         return table
 
 
@@ -69,8 +70,8 @@ def link(routines: list[Routine], max_fragment: int | None = None) -> Image:
     asm.emit(f"{RUNTIME}: svc #0; ret")
     for routine in routines:
         asm.emit(f"{routine.label}_sites:")
-        for return_address, landing_pad in routine.call_sites:
-            asm.emit(f".word {return_address} - image, {landing_pad} - image")
+        for call in routine.protected_calls:
+            asm.emit(f".word {call.return_address} - image, {call.landing_pad} - image")
 
     # Offsets are still estimates, but the size of the unwind info is settled here. This is when
     # a JIT asks for the memory that code and tables will share.
@@ -86,14 +87,26 @@ def link(routines: list[Routine], max_fragment: int | None = None) -> Image:
     parts = []
     for routine in routines:
         _set_handler(asm, hot[routine], routine)  # again, now that the offsets are exact
-        for is_cold, info in ((False, hot[routine]), (True, cold[routine])):
-            parts.append(Part(routine, is_cold, info.start, info.allocate()))
+        parts += _parts(asm, routine, hot[routine], cold[routine])
     return Image(code, parts, reserved)
 
 
+def _parts(asm: Assembler, routine: Routine, hot: ju.UnwindInfo, cold: ju.UnwindInfo) -> list[Part]:
+    hot_blocks, cold_blocks = hot.allocate(), cold.allocate()
+    hot_size, cold_size = hot_blocks[-1].end, cold_blocks[-1].end
+
+    def offset(label: str) -> int:
+        rva = _rva(asm, label)
+        return rva - hot.start if rva < cold.start else rva - cold.start + hot_size
+
+    calls = {offset(call.return_address): call for call in routine.calls}
+    owner = describe(routine, hot_size + cold_size, calls)
+    return [Part(owner, hot.start, 0, hot_blocks), Part(owner, cold.start, hot_size, cold_blocks)]
+
+
 def _set_handler(asm: Assembler, info: ju.UnwindInfo, routine: Routine) -> None:
-    if routine.call_sites:
-        data = HANDLER_DATA.pack(_rva(asm, f"{routine.label}_sites"), len(routine.call_sites))
+    if count := len(routine.protected_calls):
+        data = HANDLER_DATA.pack(_rva(asm, f"{routine.label}_sites"), count)
         info.set_handler(_rva(asm, RUNTIME), data)
 
 

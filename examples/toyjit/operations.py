@@ -4,8 +4,10 @@ from .builder import Builder, Home
 from .values import (
     ARGUMENT_REGISTERS,
     ARGUMENTS,
+    EMPTY,
     FALSE,
     HEAP_NEXT,
+    SIZES,
     TAG_BITS,
     TAG_MASK,
     UNSPECIFIED,
@@ -20,25 +22,27 @@ FLOAT_CONDITIONS = INTEGER_CONDITIONS | {"<": "mi", "<=": "ls"}  # false for a N
 # From a vector's tagged word. Its owner is the x29 of the frame that holds it, so a vector with a
 # higher owner lives longer.
 LENGTH, OWNER, ITEMS = (offset - Tag.VECTOR for offset in (0, 8, 16))
-FOREVER = "#-1"  # the owner of global variables, and of the top level's vectors
+FOREVER = "#-1"  # the owner of global variables, pairs, and the top level's vectors
+
+CAR, CDR = (offset - Tag.PAIR for offset in (0, 8))
+PAIR_FIELDS = {"car": CAR, "cdr": CDR, "set-car!": CAR, "set-cdr!": CDR}
 
 
-def box(code: Builder, register: str, line: int) -> None:
-    """Puts d0 on the heap, and its word in a register."""
-    full = code.failure("out of memory", line)
-    code.emit(f"ldp x9, x10, [x28, #{HEAP_NEXT}]", "cmp x9, x10", f"b.hs {full}")
-    code.emit("str d0, [x9], #8", f"str x9, [x28, #{HEAP_NEXT}]")
-    code.emit(f"sub {register}, x9, #{8 - Tag.FLOAT}")
+def box(code: Builder, line: int) -> None:
+    """Puts d0 on the heap, and its word in x0."""
+    _allocate(code, SIZES[Tag.FLOAT], line)
+    code.emit("str d0, [x9]", f"add x0, x9, #{Tag.FLOAT:d}")
 
 
 def pass_arguments(code: Builder, homes: list[Home], line: int) -> None:
-    for index, home in enumerate(homes):
-        register = f"x{index}" if index < ARGUMENT_REGISTERS else "x11"
-        code.fetch("d0" if home.is_float else register, home)
-        if home.is_float:
-            box(code, register, line)
-        if index >= ARGUMENT_REGISTERS:
-            code.access("str", register, "x28", ARGUMENTS + 8 * index)
+    with code.scope():
+        # Boxing may collect, so it is all done before the first word leaves its home.
+        for index, home in enumerate([_boxed(code, home, line) for home in homes]):
+            if index < ARGUMENT_REGISTERS:
+                code.fetch(f"x{index}", home)
+            else:
+                code.fetch("x11", home)
+                code.access("str", "x11", "x28", ARGUMENTS + 8 * index)
 
 
 def primitive(code: Builder, name: str, homes: list[Home], line: int) -> str:
@@ -53,11 +57,22 @@ def primitive(code: Builder, name: str, homes: list[Home], line: int) -> str:
         code.emit("fcmp d0, d1")
         _boolean(code, FLOAT_CONDITIONS[name])
         return "x0"
+    if name == "cons":
+        _cons(code, homes, line)
+        return "x0"
     pass_arguments(code, homes, line)
     if name in (*FLOAT_ARITHMETIC, *DIVISIONS, *INTEGER_CONDITIONS):
         _integer_operation(code, name, line)
     elif name in ("vector-length", "vector-ref", "vector-set!"):
         _vector_operation(code, name, line)
+    elif name in PAIR_FIELDS:
+        _pair_operation(code, name, line)
+    elif name == "pair?":
+        code.emit(f"and x9, x0, #{TAG_MASK}", f"cmp x9, #{Tag.PAIR:d}")
+        _boolean(code, "eq")
+    elif name == "null?":
+        code.emit(f"cmp x0, #{EMPTY}")
+        _boolean(code, "eq")
     else:
         code.request(name, len(homes), line)
     return "x0"
@@ -86,6 +101,53 @@ def branch_if_shorter_lived(code: Builder, register: str, target: str) -> None:
 def forbid_escape(code: Builder, register: str, line: int) -> None:
     escapes = code.failure("a vector cannot outlive the call that made it", line)
     branch_if_shorter_lived(code, register, escapes)
+
+
+def _allocate(code: Builder, size: int, line: int) -> None:
+    """Leaves the address of new heap memory in x9. A collection leaves d0 alone."""
+    retry, full = code.label(), code.label()
+    code.emit(f"{retry}:", f"ldp x9, x10, [x28, #{HEAP_NEXT}]")
+    code.constant("x0", size)
+    code.emit("add x11, x9, x0", "cmp x11, x10", f"b.hi {full}", f"str x11, [x28, #{HEAP_NEXT}]")
+    with code.cold(full):
+        code.request("make-room", 1, line)
+        code.emit(f"b {retry}")
+
+
+def _boxed(code: Builder, home: Home, line: int) -> Home:
+    if not home.is_float:
+        return home
+    code.fetch("d0", home)
+    box(code, line)
+    return code.keep("x0")
+
+
+def _cons(code: Builder, homes: list[Home], line: int) -> None:
+    """Makes a chain of pairs in one allocation. The last value is the last cdr."""
+    code.emit(f"mov x11, {FOREVER}")
+    for home in homes:
+        if not home.is_float:
+            code.fetch("x0", home)
+            forbid_escape(code, "x0", line)
+    *cars, cdr = (_boxed(code, home, line) for home in homes)
+    _allocate(code, SIZES[Tag.PAIR] * len(cars), line)
+    code.emit(f"add x0, x9, #{Tag.PAIR:d}")
+    for car in cars:
+        code.fetch("x10", car)
+        code.emit(f"add x11, x9, #{16 + Tag.PAIR}", "stp x10, x11, [x9], #16")
+    code.fetch("x11", cdr)
+    code.emit("stur x11, [x9, #-8]")
+
+
+def _pair_operation(code: Builder, name: str, line: int) -> None:
+    not_a_pair = code.failure(f"{name}: expected a pair, got", line, "x0")
+    _branch_unless(code, "x0", Tag.PAIR, not_a_pair)
+    if name in ("car", "cdr"):
+        code.emit(f"ldur x0, [x0, #{PAIR_FIELDS[name]}]")
+    else:
+        code.emit(f"mov x11, {FOREVER}")
+        forbid_escape(code, "x1", line)
+        code.emit(f"stur x1, [x0, #{PAIR_FIELDS[name]}]", f"mov x0, #{UNSPECIFIED}")
 
 
 def _branch_unless(code: Builder, register: str, tag: Tag, target: str) -> None:

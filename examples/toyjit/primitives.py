@@ -9,17 +9,26 @@ from typing import Any, NamedTuple
 from .reader import Symbol
 from .values import MAX_ARGUMENTS, ErrorObject
 
+MAX_DEPTH = 100
+
 
 class Vector(NamedTuple):
     address: int
     items: Callable[[], list[Any]]
 
 
+class Pair(NamedTuple):
+    address: int
+    items: Callable[[], list[Any]]  # the car and the cdr
+
+
 class SchemeError(Exception):
     """Asks the runtime to raise an error object, with a message and any irritants."""
 
 
-def show(value: object, inside: tuple[int, ...] = ()) -> str:
+def show(value: object, depth: int = 0) -> str:
+    if depth > MAX_DEPTH:
+        raise SchemeError("cannot show a value that is circular or this deep")
     match value:
         case bool():
             return "#t" if value else "#f"
@@ -31,13 +40,24 @@ def show(value: object, inside: tuple[int, ...] = ()) -> str:
             return name
         case ErrorObject(message, irritants):
             return " ".join([message, *irritants])
-        case Vector(address, items):
-            if address in inside or len(inside) > 100:
-                raise SchemeError("cannot show a vector that is circular or this deep")
-            return f"#({' '.join(show(item, (*inside, address)) for item in items())})"
+        case Vector(_, items):
+            return f"#({' '.join(show(item, depth + 1) for item in items())})"
+        case Pair():
+            return _show_list(value, depth)
         case None:
             return "#<unspecified>"
     return str(value)
+
+
+def _show_list(rest: object, depth: int) -> str:
+    cars: dict[int, str] = {}
+    while isinstance(rest, Pair):
+        address, (car, rest) = rest.address, rest.items()
+        if address in cars:
+            raise SchemeError("cannot show a circular list")
+        cars[address] = show(car, depth + 1)
+    tail = "" if rest == () else f" . {show(rest, depth + 1)}"
+    return f"({' '.join(cars.values())}{tail})"
 
 
 def _print(text: str) -> None:
@@ -63,7 +83,7 @@ def _is_integer(value: object) -> bool:
 
 
 def _is_same(a: object, b: object) -> bool:
-    if isinstance(a, Vector) and isinstance(b, Vector):
+    if isinstance(a, Vector | Pair) and isinstance(b, Vector | Pair):
         return a.address == b.address
     return repr(a) == repr(b)  # unlike ==, this keeps 1, 1.0 and #t apart
 

@@ -29,7 +29,7 @@ class Form:
 _TOKEN = re.compile(r"""\s+|;[^\n]*|"(?:[^"\\]|\\.)*"|[()'"]|[^\s()'";]+""", re.DOTALL)
 _INTEGER = re.compile(r"[+-]?[0-9]+")
 _FLOAT = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
-_NOT_A_NAME = re.compile(r"#|[+-]?\.?[0-9]|\.$|.*[][{}`,|\x00-\x1f]")
+_NOT_A_NAME = re.compile(r"#|[+-]?\.?[0-9]|.*[][{}`,|\x00-\x1f]")
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", '"': '"', "\\": "\\"}
 _CONSTANTS: dict[str, Atom] = {
     "#t": True,

@@ -5,64 +5,72 @@ from typing import cast
 from unicorn import UC_HOOK_INTR
 
 import jitunwind as ju
+from jitunwind.debug import Location
 
+from .heap import Heap
 from .link import CALL_SITE, HANDLER_DATA
 from .machine import CODE, EXIT, Machine
 from .primitives import PROCEDURES, SchemeError, show
-from .reader import ProgramError
 from .values import TAG_BITS, TAG_MASK, ErrorObject, Request, Tag
 
 
-class RaisedError(ProgramError):
-    """A raised value, and the routines that it has left so far."""
+class UncaughtError(Exception):
+    """A raised value that no guard took. Its backtrace starts where it was raised."""
 
-    def __init__(self, line: int, word: int, value: object) -> None:
+    def __init__(self, value: object, backtrace: list[Location]) -> None:
         prefix = "" if isinstance(value, ErrorObject) else "uncaught exception: "
-        super().__init__(line, prefix + show(value))
-        self.word = word
-        self.backtrace: list[str] = []
+        try:
+            super().__init__(prefix + show(value))
+        except SchemeError as error:
+            super().__init__(prefix + str(error))
+        self.backtrace = backtrace
 
 
 class Runtime:
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, heap: Heap) -> None:
         self._machine = machine
-        self._caught: list[RaisedError] = []  # a ticket is an index into this
+        self._heap = heap
+        self._backtraces: list[list[Location]] = []  # a ticket is an index into this
 
     def run(self) -> None:
-        """Runs the program to its end. What it does not catch comes out as `RaisedError`."""
+        """Runs the program to its end, or to an `UncaughtError`."""
         self._machine.cpu.hook_add(UC_HOOK_INTR, self._serve)
         self._machine.cpu.emu_start(CODE, EXIT)
 
     def _serve(self, *_: object) -> None:
         machine = self._machine
-        name, count, line = cast(Request, machine.objects[machine.register("x8")])
+        name, count = cast(Request, machine.objects[machine.register("x8")])
         words = [machine.argument(index) for index in range(count)]
         try:
-            if name == "reraise":
-                self._dispatch(self._caught[words[0] >> TAG_BITS])
+            if name == "make-room":
+                self._heap.make_room(words[0])
+            elif name == "reraise":
+                self._dispatch(words[0], self._backtraces[words[1] >> TAG_BITS])
             elif name == "raise":
                 if words[0] & TAG_MASK == Tag.VECTOR:
                     raise SchemeError("raise: a vector cannot be raised, since it is on the stack")
-                self._dispatch(RaisedError(line, words[0], machine.decode(words[0])))
+                self._dispatch(words[0], [])
             else:
                 result = PROCEDURES[name].run(*map(machine.decode, words))
-                machine.set_registers({"x0": machine.encode(result)})
+                word = self._heap.box(result) if type(result) is float else machine.encode(result)
+                machine.set_registers({"x0": word})
         except SchemeError as error:
-            value = ErrorObject(error.args[0], error.args[1:])
-            self._dispatch(RaisedError(line, machine.encode(value), value))
+            self._dispatch(machine.encode(ErrorObject(error.args[0], error.args[1:])), [])
 
-    def _dispatch(self, raised: RaisedError) -> None:
+    def _dispatch(self, raised: int, backtrace: list[Location]) -> None:
         """Resumes at the nearest landing pad, with the registers that its frame had."""
-        for frame in self._machine.walk(self._machine.registers()):
+        machine = self._machine
+        # Neither the runtime stub nor the caller of the top level has an owner.
+        frames = (frame for frame in machine.walk(machine.registers()) if frame.owner)
+        for depth, frame in enumerate(frames):
+            if depth or not backtrace:  # a frame that raises again was listed when it caught
+                backtrace += frame.owner.source_map.locations(frame)
             if landing_pad := self._landing_pad(frame):
-                ticket = len(self._caught) << TAG_BITS
-                self._caught.append(raised)
-                arguments = {"x0": raised.word, "x1": ticket}
-                self._machine.set_registers({**frame.registers, **arguments, "pc": landing_pad})
+                arguments = {"x0": raised, "x1": len(self._backtraces) << TAG_BITS}
+                self._backtraces.append(backtrace)
+                machine.set_registers({**frame.registers, **arguments, "pc": landing_pad})
                 return
-            if frame.owner:  # neither the runtime stub nor the caller of the top level
-                raised.backtrace.append(frame.owner.name)
-        raise raised
+        raise UncaughtError(machine.decode(raised), backtrace)
 
     def _landing_pad(self, frame: ju.Frame) -> int | None:
         if frame.handler is None:

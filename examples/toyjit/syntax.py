@@ -12,6 +12,7 @@ from .tree import Begin, Constant, Function, If, Let, Node, Primitive, Variable
 from .values import INTEGERS, MAX_ARGUMENTS, MAX_GLOBALS
 
 MAX_COPIES = 100_000
+DOT = Symbol(".")
 ARITHMETIC = ("+", "-", "*", "/")
 COMPARISONS = ("<", ">", "=", "<=", ">=")
 ARITIES = {
@@ -19,6 +20,9 @@ ARITIES = {
     **{name: (0 if name in ("+", "*") else 1, MAX_ARGUMENTS) for name in ARITHMETIC},
     **dict.fromkeys(COMPARISONS, (2, MAX_ARGUMENTS)),
     **dict.fromkeys(("not", "zero?", "raise", "vector-length"), (1, 1)),
+    **dict.fromkeys(("car", "cdr", "null?", "pair?"), (1, 1)),
+    **dict.fromkeys(("cons", "set-car!", "set-cdr!"), (2, 2)),
+    "list": (0, MAX_ARGUMENTS),
     "make-vector": (1, 2),
     "vector-ref": (2, 2),
     "vector-set!": (3, 3),
@@ -55,7 +59,7 @@ class _Analyser:
         self.globals: dict[str, Function | int] = {}
         # Each keyword's method, least number of operands, and the shape to show in a complaint.
         self.keywords: dict[str, tuple[Callable[[list[Form], Scope], Node], int, str]] = {
-            "quote": (self.quote, 1, "name"),
+            "quote": (self.quote, 1, "datum"),
             "if": (self.if_, 2, "test then [otherwise]"),
             "when": (self.when, 2, "test body ..."),
             "unless": (self.unless, 2, "test body ..."),
@@ -115,7 +119,7 @@ class _Analyser:
         if isinstance(form.value, Symbol):
             return self.variable(form, scope)
         if not isinstance(form.value, list):
-            return self.quote([form], scope)
+            return _datum(form)
         head, *operands = _items(form, "a function or keyword inside ()", 1)
         if isinstance(head.value, list):
             self.expression(head, scope)  # a `lambda` has a better complaint
@@ -157,12 +161,9 @@ class _Analyser:
         return Begin([self.expression(form, scope) for form in forms])
 
     def quote(self, forms: list[Form], scope: Scope) -> Node:
-        value, line = forms[0].value, forms[0].line
-        if isinstance(value, list) or len(forms) > 1:
-            raise ProgramError(line, "lists are not supported")
-        if isinstance(value, int) and value not in INTEGERS:
-            raise ProgramError(line, f"integer overflow: {value} does not fit in 61 bits")
-        return Constant(value)
+        if len(forms) > 1:
+            raise ProgramError(forms[1].line, "`quote` takes one datum")
+        return _datum(forms[0])
 
     def if_(self, forms: list[Form], scope: Scope) -> Node:
         if len(forms) > 3:
@@ -229,7 +230,7 @@ class _Analyser:
     def guard(self, forms: list[Form], scope: Scope) -> Node:
         name, *clauses = _items(forms[0], "(name (test body ...) ...)", 1)
         raised, ticket = Variable(_name(name)), Variable("ticket")
-        reraise = Primitive("reraise", [ticket], name.line)
+        reraise = Primitive("reraise", [raised, ticket], name.line)
         handler = self.cond(clauses, scope.bind([raised]), reraise)
         return tree.Guard(self.body(forms[1:], scope), raised, ticket, handler)
 
@@ -246,6 +247,19 @@ class _Analyser:
         return Begin([self.body(forms[1:], replace(scope, copies=count * scope.copies))] * count)
 
 
+def _datum(form: Form) -> Node:
+    value = form.value
+    if isinstance(value, list):
+        if len(value) > 2 and value[-2].value == DOT:
+            return Primitive("cons", [_datum(item) for item in (*value[:-2], value[-1])], form.line)
+        return _primitive("list", [_datum(item) for item in value], form.line)
+    if value == DOT:
+        raise ProgramError(form.line, "a dot must come before the last item of a list")
+    if isinstance(value, int) and value not in INTEGERS:
+        raise ProgramError(form.line, f"integer overflow: {value} does not fit in 61 bits")
+    return Constant(value)
+
+
 def _call(function: Function, arguments: list[Node], line: int) -> Node:
     count = len(function.parameters)
     _check_arity(function.name, len(arguments), count, count, line)
@@ -259,6 +273,8 @@ def _primitive(name: str, arguments: list[Node], line: int) -> Node:
         return If(arguments[0], Constant(False), Constant(True))
     if name == "zero?":
         return Primitive("=", [arguments[0], Constant(0)], line)
+    if name == "list":  # in the tree, `cons` takes any number of cars before its cdr
+        return Primitive("cons", [*arguments, Constant(())], line) if arguments else Constant(())
     if name == "make-vector" and len(arguments) == 1:
         arguments.append(Constant(0))
     if name in ARITHMETIC:
@@ -318,6 +334,8 @@ def _items(form: Form, shape: str, least: int = 0, most: int | None = None) -> l
 def _name(form: Form) -> str:
     if not isinstance(form.value, Symbol):
         raise ProgramError(form.line, "expected a name")
+    if form.value == DOT:
+        raise ProgramError(form.line, "a dot is supported only in a quoted list")
     return form.value.name
 
 

@@ -16,7 +16,7 @@ class Variable:
 
 @dataclass
 class Constant:
-    value: Atom | None  # None is the unspecified value
+    value: Atom | tuple[()] | None  # () is the empty list, and None the unspecified value
 
 
 @dataclass

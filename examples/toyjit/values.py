@@ -15,12 +15,15 @@ class Tag(IntEnum):
     INTEGER = 0  # so that words can be added and compared as they are
     FLOAT = 1  # the address of a double on the heap
     VECTOR = 2  # the address of a length, the frame that owns it, and the items
+    PAIR = 3  # the address of a car and a cdr on the heap
     OBJECT = 6  # an index into `Objects`
     SPECIAL = 7
 
 
-FALSE, TRUE, UNSPECIFIED, UNDEFINED = (n << TAG_BITS | Tag.SPECIAL for n in range(4))
-SPECIALS = {False: FALSE, True: TRUE, None: UNSPECIFIED}
+FALSE, TRUE, UNSPECIFIED, EMPTY, UNDEFINED = (n << TAG_BITS | Tag.SPECIAL for n in range(5))
+SPECIALS = {False: FALSE, True: TRUE, None: UNSPECIFIED, (): EMPTY}
+POISON = 0xFFFF_DEAD_DEAD_DEAF  # no value has this word, and as a double it is a NaN
+SIZES = {Tag.FLOAT: 8, Tag.PAIR: 16}  # of all that is on the heap
 
 # Arguments go in x0-x7, and the rest in the data area, which the callee empties at once. With
 # none on the stack, any function can tail-call any other.
@@ -48,7 +51,6 @@ class Request(NamedTuple):
 
     name: str
     argument_count: int
-    line: int
 
 
 Object = str | Symbol | ErrorObject | Request
@@ -58,6 +60,7 @@ class Objects:
     """The values that stay in Python. Compiled code only passes their words around."""
 
     def __init__(self) -> None:
+        self.globals: set[int] = set()  # the offsets in the data area of those that are ever set
         self._objects: list[Object] = []
         self._words: dict[Object, int] = {}
 

@@ -1,0 +1,32 @@
+"""Builds what a runtime keeps beside a routine's unwind info: GC info and a source map."""
+
+from typing import NamedTuple
+
+from jitunwind.debug import SourceMap
+from jitunwind.gcinfo import GcInfo, Header, Slot
+
+from .frame import CallSite, Routine
+
+
+class Owner(NamedTuple):
+    """What a walk gives back for each frame. It serves both the hot and the cold part."""
+
+    name: str
+    gc_info: bytes
+    source_map: SourceMap
+
+
+def describe(routine: Routine, length: int, calls: dict[int, CallSite]) -> Owner:
+    """`calls` is keyed by the offset of the return address. A frame waits nowhere else."""
+    source_map = SourceMap((offset - 4, call.location) for offset, call in calls.items())
+    return Owner(routine.name, _gc_info(routine, length, calls).encode(), source_map)
+
+
+def _gc_info(routine: Routine, length: int, calls: dict[int, CallSite]) -> GcInfo:
+    base, frame_register = ("frame", "x29") if routine.slot_base == "x29" else ("sp", None)
+
+    def slot(place: str | int) -> Slot:
+        return Slot(place) if isinstance(place, str) else Slot(base, 8 * place)
+
+    safepoints = {offset: map(slot, call.words) for offset, call in calls.items()}
+    return GcInfo(length, safepoints=safepoints, header=Header(frame_register=frame_register))
