@@ -3,27 +3,17 @@
 import argparse
 import json
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import asdict
 
 from jitunwind._check.verifier import verify_program
+from jitunwind._check.verifier.report import Finding
 from jitunwind._cli import console, selection
 from jitunwind._files.pdata import Binary, Entry
 
 add_arguments = selection.add_arguments
 
 
-class _Finding(NamedTuple):
-    """What the verifier or the file's reader says about an entry. These are the keys in JSON."""
-
-    verdict: str
-    offset: int
-    message: str
-    instruction: str | None = None
-    expected: str | None = None
-    found: str | None = None
-
-
-_Group = list[tuple[Entry, list[_Finding]]]
+_Group = list[tuple[Entry, Sequence[Finding]]]
 
 
 def run(options: argparse.Namespace) -> int:
@@ -49,14 +39,10 @@ def judge(binary: Binary, entries: Sequence[Entry]) -> dict[str, _Group]:
     groups: dict[str, _Group] = {"proved": [], "wrong": [], "unknown": []}
     for entry in entries:
         if entry.index is None or entry.problem:
-            groups["wrong"].append((entry, [_Finding("wrong", 0, entry.problem or "")]))
+            groups["wrong"].append((entry, [Finding("wrong", 0, entry.problem or "")]))
             continue
         report = reports[entry.index]
-        findings = [
-            _Finding(f.verdict, f.offset, f.message, f.instruction, f.expected, f.found)
-            for f in report.findings
-        ]
-        groups[report.verdict].append((entry, findings))
+        groups[report.verdict].append((entry, report.findings))
     return groups
 
 
@@ -70,6 +56,6 @@ def _as_json(group: _Group) -> list[dict[str, object]]:
     return [
         selection.identity(entry)
         | {"offset": findings[0].offset, "message": findings[0].message}
-        | {"findings": [finding._asdict() for finding in findings]}
+        | {"findings": [asdict(finding) for finding in findings]}
         for entry, findings in group
     ]
