@@ -6,37 +6,53 @@ from collections.abc import Iterator
 
 from jitunwind._check.dump import Listing, Row, heading, listing, record_lines
 from jitunwind._check.program import Program, Section
-from jitunwind._cli import console, selection
+from jitunwind._cli import console, gc_info, selection
 from jitunwind._files.pdata import Entry
 from jitunwind._format.block import Block
 from jitunwind._format.record import Record
 
-add_arguments = selection.add_arguments
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    selection.add_arguments(parser)
+    gc_info.add_arguments(parser)
 
 
 def run(options: argparse.Namespace) -> int:
     binary, entries = selection.load(options)
+    source = gc_info.load(binary, options)
     # Nothing is printed until the bar is gone, since both may go to one terminal.
     lines: list[str] = []
+    bad = 0
     with console.progress(len(entries)) as advance:
         for entry in entries:
+            found = source.tables.find(entry) if source else None
+            bad += bool(entry.problem or (found and found.problem))
             if options.json:
-                lines.append(json.dumps(as_json(binary.program, entry)))
+                extra = {"gc": gc_info.as_json(found)} if found else {}
+                lines.append(json.dumps(as_json(binary.program, entry) | extra))
             else:
-                lines += ["", *as_text(binary.program, entry)]
+                lines += [
+                    "",
+                    *as_text(binary.program, entry),
+                    *(gc_info.as_text(found) if found else ()),
+                ]
             advance()
-    bad = sum(entry.problem is not None for entry in entries)
     if options.json:
-        about = {
+        about: dict[str, object] = {
             "format": binary.format,
             "machine": binary.machine,
             "arch": binary.program.arch.name,
             "image_base": binary.image_base,
         }
+        if source:
+            about |= {"runtime": str(source.runtime), "gc_version": source.version}
         # Entries are kept as text, which takes a fraction of the memory of their dictionaries.
         console.show([f'{json.dumps(about)[:-1]}, "entries": [{", ".join(lines)}]}}'])
     else:
-        console.show([selection.summary(binary, entries) + (f", {bad} bad" if bad else ""), *lines])
+        summary = selection.summary(binary, entries) + (f", {bad} bad" if bad else "")
+        if source:
+            summary += f"; {source.runtime}, GC info version {source.version}"
+        console.show([summary, *lines])
     return 1 if bad else 0
 
 

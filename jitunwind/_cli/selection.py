@@ -41,9 +41,13 @@ def _address(text: str) -> int:
     return address
 
 
+def file_name(options: argparse.Namespace) -> str:
+    return "<stdin>" if options.file == "-" else str(options.file)
+
+
 def load(options: argparse.Namespace) -> tuple[Binary, Sequence[Entry]]:
     """The file, and the entries that any of the filters ask for."""
-    path = "<stdin>" if options.file == "-" else options.file
+    path = file_name(options)
     try:
         binary = read_binary(console.read(options.file, MAX_FILE_SIZE))
     except UnwindError as error:

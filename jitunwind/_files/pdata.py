@@ -69,6 +69,7 @@ class Binary:
     names: Mapping[int, Sequence[str]]  # by address, the best name first
     image_base: int = 0
     warnings: Sequence[str] = ()
+    clr_header: int = 0  # its address, in a .NET assembly
 
 
 def cut_short(table: bytes) -> list[Entry]:

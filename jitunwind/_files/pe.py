@@ -43,7 +43,7 @@ def read_image(contents: Contents) -> Binary:
             warnings.append(f"cannot read the names of its {source}: {error}")
     names = by_address(found, machine.arch.thumb_bit)
     EntryReader(contents, program, names, handlers={}).read(entries)
-    return Binary("image", machine.name, program, entries, names, image.base, warnings)
+    return Binary("image", machine.name, program, entries, names, image.base, warnings, image.clr)
 
 
 def _entry(arch: Architecture, start: int, word: int) -> Entry:
@@ -57,6 +57,7 @@ class _Image:
         self._contents = contents
         self._pe = _parse_headers(contents)
         self.base: int = self._pe.OPTIONAL_HEADER.ImageBase
+        self.clr, _ = self._directory(_DOT_NET)
         self.sections = [self._section(header) for header in self._pe.sections]
         self.sections = [section for section in self.sections if section.data]
         for first, second in pairwise(self.sections):
@@ -104,7 +105,7 @@ class _Image:
         try:
             machine = machines.machine(field)
         except UnwindError as error:
-            if self._directory(_DOT_NET)[0] and not self._directory(_EXCEPTIONS)[0]:
+            if self.clr and not self._directory(_EXCEPTIONS)[0]:
                 raise UnwindError("it is a .NET assembly with no precompiled ARM code") from error
             raise
         if machine == machines.PLAIN_ARM64 and self._hybrid_metadata():

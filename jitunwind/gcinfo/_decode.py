@@ -42,8 +42,8 @@ class Decoder:
 
     def __init__(self, data: bytes | bytearray | memoryview, version: Version) -> None:
         self.bits = BitReader(data)
-        self._version = version
-        self._fat = False
+        self.version = version
+        self.fat = False
         with self._reading("header"):
             self.code_length, self.header = self._header()
         self.header_size = self.bits.size
@@ -52,9 +52,10 @@ class Decoder:
         bits = self.bits
         with self._reading("safe offsets"):
             safepoint_count = bits.unsigned(Group.SAFEPOINT_COUNT)
-            range_count = bits.unsigned(Group.RANGE_COUNT) if self._fat else 0
+            range_count = bits.unsigned(Group.RANGE_COUNT) if self.fat else 0
+            offsets = self._safepoints(safepoint_count)
             bits.mark("counts")
-            offsets, ranges = self._safepoints(safepoint_count), self._ranges(range_count)
+            ranges = self._ranges(range_count)
         with self._reading("slots"):
             tracked, untracked = self._slots()
         with self._reading("liveness"):
@@ -76,11 +77,11 @@ class Decoder:
 
     def _header(self) -> tuple[int, Header]:
         bits, fields = self.bits, dict[str, Any]()
-        self._fat = bool(bits.fixed(1))
-        flags = Flag(bits.fixed(FLAG_BITS) if self._fat else bits.fixed(1) * Flag.FRAME_REGISTER)
+        self.fat = bool(bits.fixed(1))
+        flags = Flag(bits.fixed(FLAG_BITS) if self.fat else bits.fixed(1) * Flag.FRAME_REGISTER)
         bits.mark("flags")
-        if self._version.has_return_kind:
-            kind = bits.fixed(4 if self._fat else 2)
+        if self.version.has_return_kind:
+            kind = bits.fixed(4 if self.fat else 2)
             if kind not in _RETURNS:
                 raise UnwindError(f"there is no return kind {kind}")
             fields["returns"] = _RETURNS[kind]
@@ -88,7 +89,7 @@ class Decoder:
         length = INSTRUCTION * bits.unsigned(Group.CODE_LENGTH)
         number(length, "the code length", SIZES[1:])
         bits.mark("code_length")
-        if self._fat:
+        if self.fat:
             for name, value in self._fat_fields(flags):
                 fields[name] = value
                 bits.mark(name)
@@ -100,7 +101,7 @@ class Decoder:
         return length, Header(**fields)
 
     def _fat_fields(self, flags: Flag) -> Iterator[tuple[str, object]]:
-        bits, version = self.bits, self._version
+        bits, version = self.bits, self.version
         for name in version.lacks:
             if flags & SPECIAL_SLOTS[name]:
                 raise UnwindError(f"it has the flag for {name}, unlike version {version.number}")
@@ -122,20 +123,19 @@ class Decoder:
         yield "outgoing_area", WORD * bits.unsigned(Group.OUTGOING_AREA)
 
     def _safepoints(self, count: int) -> list[int]:
-        bits, version = self.bits, self._version
+        bits, version = self.bits, self.version
         width = version.offset_width(self.code_length)
         bits.require(count * width)
         offsets = [0]
-        for index in range(count):
+        for _ in range(count):
             offset = bits.fixed(width) * version.unit + version.bias
             if offset <= offsets[-1]:
                 raise UnwindError(f"the safepoint {offset:#x} is not above {offsets[-1]:#x}")
             offsets.append(self._code_offset(offset, "a safepoint"))
-            bits.mark(("safepoint", index))
         return offsets[1:]
 
     def _ranges(self, count: int) -> tuple[Span, ...]:
-        bits, unit, ranges, end = self.bits, self._version.unit, [], 0
+        bits, unit, ranges, end = self.bits, self.version.unit, [], 0
         for index in range(count):
             start = self._code_offset(end + unit * bits.unsigned(Group.RANGE), "a range's start")
             end = self._code_offset(
@@ -238,7 +238,7 @@ class Decoder:
         return runs
 
     def _flips(self, length: int, slots: int) -> tuple[tuple[int, ...], ...]:
-        bits, chunk_size = self.bits, self._version.unit << CHUNK_BITS
+        bits, chunk_size = self.bits, self.version.unit << CHUNK_BITS
         width = bits.unsigned(Group.POINTER_WIDTH) if length and slots else 0
         pointers = self._pointers(-(-length // chunk_size), width) if width else []
         start, live = 8 * bits.size, set[int]()
@@ -265,7 +265,7 @@ class Decoder:
         for slot in listed:
             distances: set[int] = set()
             while bits.fixed(1):
-                distance = self._version.unit * bits.fixed(CHUNK_BITS)
+                distance = self.version.unit * bits.fixed(CHUNK_BITS)
                 if distance % INSTRUCTION:
                     raise UnwindError("a slot's liveness changes inside an instruction")
                 distances ^= {distance}

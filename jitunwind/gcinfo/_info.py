@@ -6,8 +6,8 @@ from jitunwind._walk.walker import Frame
 from jitunwind.gcinfo._build import build
 from jitunwind.gcinfo._decode import Decoder
 from jitunwind.gcinfo._encode import encode
-from jitunwind.gcinfo._format import INSTRUCTION, version_of
-from jitunwind.gcinfo._model import Header, Slot, Span, number, unsafe
+from jitunwind.gcinfo._format import version_of
+from jitunwind.gcinfo._model import Header, Slot, Span
 from jitunwind.gcinfo._roots import Root, roots
 
 
@@ -76,12 +76,7 @@ class GcInfo:
 
     def live_at(self, offset: int) -> frozenset[Slot]:
         """The slots that hold references, untracked ones too. An unsafe offset is an error."""
-        table = self._table
-        offset = number(offset, "the offset", range(table.code_length + 1), INSTRUCTION)
-        slots = table.at_safepoint(offset)
-        if slots is None and (slots := table.in_range(offset)) is None:
-            raise unsafe(offset)
-        return frozenset([*slots, *table.untracked])
+        return self._table.live_at(offset)
 
     def roots(self, frame: Frame, *, caller_sp: int | None = None) -> list[Root]:
         """Where the live references of a frame of this method are, each place once.

@@ -7,8 +7,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
-from jitunwind._errors import UnwindError
-from jitunwind._walk.table import integer
+from jitunwind._errors import UnwindError, integer
 from jitunwind.gcinfo._format import GENERICS_KINDS, INSTRUCTION, REGISTERS, STACK_BASES, WORD
 
 Span = tuple[int, int]
@@ -206,6 +205,13 @@ class Table:
     def range_positions(self) -> list[int]:
         """Where each range starts, and the last one ends."""
         return positions_of(self.ranges)
+
+    def live_at(self, offset: int) -> frozenset[Slot]:
+        offset = number(offset, "the offset", range(self.code_length + 1), INSTRUCTION)
+        slots = self.at_safepoint(offset)
+        if slots is None and (slots := self.in_range(offset)) is None:
+            raise unsafe(offset)
+        return frozenset([*slots, *self.untracked])
 
     def at_safepoint(self, offset: int) -> list[Slot] | None:
         mask = self.safepoints.get(offset)

@@ -1,0 +1,87 @@
+"""The part of `dump` that shows the GC info of a .NET image."""
+
+import argparse
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import chain, zip_longest
+from typing import NamedTuple
+
+from jitunwind._cli import console, selection
+from jitunwind._errors import UnwindError
+from jitunwind._files.dotnet import Found, GcTables, Runtime, runtime_of
+from jitunwind._files.pdata import Binary
+from jitunwind.gcinfo._dump import header_lines, in_columns, table_lines
+from jitunwind.gcinfo._format import INSTRUCTION
+from jitunwind.gcinfo._model import Table, members
+
+_WITHOUT = {"funclet": "a funclet shares its method's", "other": "not a managed method"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--gc", action="store_true", help="also show a .NET image's GC info")
+    parser.add_argument(
+        "--gc-version",
+        type=int,
+        choices=[2, 3, 4],
+        help="read GC info as this version, whatever the image says; implies --gc",
+    )
+
+
+class Source(NamedTuple):
+    tables: GcTables
+    runtime: Runtime
+    version: int
+
+
+def load(binary: Binary, options: argparse.Namespace) -> Source | None:
+    """None unless the options ask for GC info."""
+    if not (options.gc or options.gc_version):
+        return None
+    try:
+        runtime = runtime_of(binary)
+        version = options.gc_version or runtime.gc_version
+        if version is None:
+            raise UnwindError(f"the GC info version of {runtime} is not known: pass --gc-version")
+    except UnwindError as error:
+        raise console.CannotRunError(f"{selection.file_name(options)}: {error}") from None
+    return Source(GcTables(binary, runtime, version), runtime, version)
+
+
+def as_text(found: Found) -> Iterator[str]:
+    kind, address, problem, decoder, table = found
+    if kind != "method":
+        yield f"  no GC info: {_WITHOUT[kind]}"
+    elif decoder and table:
+        yield f"  GC info at {address:#x}, {decoder.bits.size} bytes"
+        lines = chain(header_lines(decoder), table_lines(decoder, table))
+        yield from (f"    {line}" for line in in_columns(decoder, lines))
+    else:
+        yield f"  bad GC info at {address:#x}: {problem}"
+
+
+def as_json(found: Found) -> dict[str, object]:
+    kind, address, problem, decoder, table = found
+    result: dict[str, object] = {"kind": kind, "address": address, "problem": problem}
+    if not (decoder and table):
+        return result
+    tracked = zip(table.tracked, table.flips, strict=True)
+    return result | {
+        "data": decoder.bits.data[: decoder.bits.size].hex(),
+        "code_length": table.code_length,
+        "header": asdict(table.header),
+        "tracked": [asdict(slot) | {"lifetimes": _spans(table, flips)} for slot, flips in tracked],
+        "untracked": [asdict(slot) for slot in table.untracked],
+        "safepoints": [
+            {"offset": offset, "live": list(members(mask))}
+            for offset, mask in table.safepoints.items()
+        ],
+        "interruptible": table.ranges,
+    }
+
+
+def _spans(table: Table, flips: tuple[int, ...]) -> list[tuple[int, int]]:
+    pairs = zip_longest(flips[::2], flips[1::2], fillvalue=table.range_positions[-1])
+    return [
+        (table.offset_of(born), table.offset_of(dead - INSTRUCTION) + INSTRUCTION)
+        for born, dead in pairs
+    ]

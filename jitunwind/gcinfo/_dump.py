@@ -1,0 +1,124 @@
+"""GC info as text: the three jobs of CoreCLR's GCDump."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import fields
+from typing import NamedTuple
+
+from jitunwind._errors import UnwindError
+from jitunwind.gcinfo._decode import Decoder
+from jitunwind.gcinfo._format import CHUNK_BITS, version_of
+from jitunwind.gcinfo._model import Slot, Table, members, number
+
+
+class Line(NamedTuple):
+    text: str
+    item: Hashable = None  # the decoder's name for the bits that say this
+    offset: int | None = None
+
+
+class GcDump:
+    """Prints blobs. Each method takes a blob from its start, and ignores what follows it."""
+
+    def __init__(
+        self,
+        *,
+        version: int = 4,
+        max_bytes: int = 5,
+        code_offsets: bool = True,
+        output: Callable[[str], object] = print,
+    ) -> None:
+        """A line starts with up to `max_bytes` of the bytes that encode it, or with none for 0,
+        and then with its code offset. `output` is called with each line, without a newline.
+        """
+        if not callable(output):
+            raise UnwindError(f"output must be a function of one line, not {output!r}")
+        self._version = version_of(version)
+        self._max_bytes = number(max_bytes, "max_bytes", range(1 << 16))
+        self._code_offsets, self._output = code_offsets, output
+
+    def header(self, data: bytes | bytearray | memoryview) -> int:
+        """Prints the header, and returns its size. That includes a byte shared with the table."""
+        decoder = Decoder(data, self._version)
+        self._print(decoder, header_lines(decoder))
+        return decoder.header_size
+
+    def table(self, data: bytes | bytearray | memoryview) -> int:
+        """Prints the rest, and returns its size. The two sizes add up to the blob's."""
+        decoder = Decoder(data, self._version)
+        self._print(decoder, table_lines(decoder, decoder.table()))
+        return decoder.bits.size - decoder.header_size
+
+    def frame(self, data: bytes | bytearray | memoryview, offset: int) -> None:
+        """Prints the slots that are live at an offset. An unsafe offset is an error."""
+        decoder = Decoder(data, self._version)
+        table = decoder.table()
+        live = table.live_at(offset)
+        lines = [line._replace(offset=offset) for slot, line in _slot_lines(table) if slot in live]
+        self._print(decoder, lines or [Line("no references", offset=offset)])
+
+    def _print(self, decoder: Decoder, lines: Iterable[Line]) -> None:
+        for text in in_columns(decoder, lines, self._max_bytes, self._code_offsets):
+            self._output(text)
+
+
+def in_columns(
+    decoder: Decoder, lines: Iterable[Line], max_bytes: int = 5, code_offsets: bool = True
+) -> Iterator[str]:
+    for text, item, offset in lines:
+        columns = []
+        if max_bytes:
+            start, end = decoder.bits.spans.get(item, (0, 0))
+            raw = decoder.bits.data[start // 8 : (end + 7) // 8 if start < end else 0]
+            shown = raw[:max_bytes].hex() + ".." * (len(raw) > max_bytes)
+            columns.append(shown.ljust(2 * max_bytes + 2))
+        if code_offsets:
+            columns.append(" " * 6 if offset is None else f"{offset:#06x}")
+        yield "  ".join([*columns, text])
+
+
+def header_lines(decoder: Decoder) -> Iterator[Line]:
+    yield Line("fat header" if decoder.fat else "slim header", "flags")
+    yield Line(f"code_length {decoder.code_length:#x}", "code_length")
+    for field in fields(decoder.header):
+        name, value = field.name, getattr(decoder.header, field.name)
+        if value != field.default:
+            yield Line(name if value is True else f"{name} {_spelled(value)}", name)
+
+
+def _spelled(value: object) -> str:
+    if isinstance(value, tuple | list):
+        return ", ".join(map(_spelled, value)) or "no references"
+    return hex(value) if isinstance(value, int) else str(value)
+
+
+def table_lines(decoder: Decoder, table: Table) -> Iterator[Line]:
+    yield Line(f"safepoints {len(table.safepoints)}, ranges {len(table.ranges)}", "counts")
+    for index, (start, end) in enumerate(table.ranges):
+        yield Line(f"interruptible for {end - start:#x} bytes", ("range", index), start)
+    yield from (line for _, line in _slot_lines(table))
+    for index, (offset, mask) in enumerate(table.safepoints.items()):
+        live = [table.tracked[slot] for slot in members(mask)]
+        yield Line(f"safepoint: {_spelled(live)}" if live else "safepoint", ("live", index), offset)
+    yield from _flip_lines(table, decoder.version.unit << CHUNK_BITS)
+
+
+def _slot_lines(table: Table) -> Iterator[tuple[Slot, Line]]:
+    for kind, slots in [("tracked", table.tracked), ("untracked", table.untracked)]:
+        for index, slot in enumerate(slots):
+            yield slot, Line(f"{kind} {slot}", (kind, index))
+
+
+def _flip_lines(table: Table, chunk_size: int) -> Iterator[Line]:
+    changes = defaultdict(list)
+    for slot, flips in zip(table.tracked, table.flips, strict=True):
+        for index, position in enumerate(flips):
+            changes[position].append(f"-{slot}" if index % 2 else f"+{slot}")
+    previous = None
+    for position, texts in sorted(changes.items()):
+        # The flips of a chunk are stored slot by slot, so its first line shows all of its bytes.
+        chunk = "chunk", position // chunk_size
+        yield Line(
+            ", ".join(texts), None if chunk == previous else chunk, table.offset_of(position)
+        )
+        previous = chunk
