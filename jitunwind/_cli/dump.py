@@ -25,10 +25,10 @@ def run(options: argparse.Namespace) -> int:
     bad = 0
     with console.progress(len(entries)) as advance:
         for entry in entries:
-            found = source.tables.find(entry) if source else None
+            found = source.tables.find(entry) if source and not entry.problem else None
             bad += bool(entry.problem or (found and found.problem))
             if options.json:
-                extra = {"gc": gc_info.as_json(found)} if found else {}
+                extra = {"gc": found and gc_info.as_json(found)} if source else {}
                 lines.append(json.dumps(as_json(binary.program, entry) | extra))
             else:
                 lines += [

@@ -25,6 +25,7 @@ _NATIVE_AOT_HEADER = re.compile(
 _GC_VERSIONS = [((17, 0), None), ((11, 0), 4), ((9, 3), 3), ((2, 0), 2), ((0, 0), None)]
 # NativeAOT's byte behind a block. Each of the last two flags puts a word before the blob.
 _FUNCLET, _HAS_EH_INFO, _HAS_ASSOCIATED_DATA = 0x03, 0x04, 0x10
+_EVERYWHERE = range(1 << 33)
 _WORK_PER_BYTE, _WORK_FOR_ANY_FILE = 16, 1 << 21
 
 
@@ -94,9 +95,11 @@ class GcTables:
         # ReadyToRun gives every block a personality routine, and NativeAOT none.
         tails = list(_tails(binary, with_handler=not self._native_aot))
         self._tails = {tail.start: tail for tail in tails}
-        self._lengths: dict[int, int] = {}  # by the start of each method, with its funclets
-        methods = list(self._methods(tails))
-        self._managed = self._managed_code(methods) if self._native_aot else range(1 << 32)
+        methods = self._methods(tails)
+        self._lengths = {method.start: end - method.start for method, end in methods}
+        self._managed = _EVERYWHERE
+        if self._native_aot:
+            self._managed = self._managed_code([method for method, _ in methods])
 
     def find(self, entry: Entry) -> Found:
         tail = None if entry.problem or entry.start is None else self._tails.get(entry.start)
@@ -104,30 +107,30 @@ class GcTables:
             return Found("other")
         return self._decode(tail) if tail.start in self._lengths else Found("funclet")
 
-    def _methods(self, tails: Sequence[_Tail]) -> Iterator[_Tail]:
+    def _methods(self, tails: Sequence[_Tail]) -> list[tuple[_Tail, int]]:
+        """Each that is not a funclet, and the end of the funclets that adjoin it."""
         ends = {tail.end for tail in tails}
-        method, covered = None, 0
+        methods: list[tuple[_Tail, int]] = []
+        covered = 0
         for tail in tails:
             if self._native_aot:
                 is_funclet = bool(tail.data and tail.data[0] & _FUNCLET)
             else:  # nothing marks a funclet, but it has no blob, and lies within its method
                 is_funclet = not tail.data or tail.end <= covered
             if not is_funclet:
-                method = tail
-                yield tail
+                methods.append((tail, tail.end))
                 with suppress(UnwindError):
                     end = tail.start + Decoder(self._blob(tail)[1], self._version).code_length
                     covered = end if end in ends else 0
-            if method and (
-                method is tail or tail.start == method.start + self._lengths[method.start]
-            ):
-                self._lengths[method.start] = tail.end - method.start
+            elif methods and methods[-1][1] == tail.start:
+                methods[-1] = methods[-1][0], tail.end
+        return methods
 
     def _managed_code(self, methods: Sequence[_Tail]) -> range:
         """NativeAOT links its methods in one run beside native code, but no header says where."""
         first = next((tail for tail in methods if self._decode(tail).table), None)
         if first is None:
-            return range(1 << 32)
+            return _EVERYWHERE
         last = next((tail for tail in reversed(methods) if self._decode(tail).table), first)
         return range(first.start, last.start + self._lengths[last.start])
 
@@ -168,7 +171,7 @@ class GcTables:
 def _tails(binary: Binary, *, with_handler: bool) -> Iterator[_Tail]:
     """Those of the good entries, which ascend."""
     stored = [(entry, entry.block) for entry in binary.entries if entry.block and entry.block.xdata]
-    following = dict(pairwise([*sorted({entry.word for entry, _ in stored}), 1 << 32]))
+    following = dict(pairwise([*sorted({entry.word for entry, _ in stored}), _EVERYWHERE.stop]))
     for entry, block in stored:
         section = binary.program.section_at(entry.word)
         if entry.problem or not (section and entry.record):

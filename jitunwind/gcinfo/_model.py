@@ -110,7 +110,7 @@ class Header:
         _require_booleans(self, "varargs", "tail_calls")
         self._check_numbers()
         self._check_companions()
-        if self.returns is not None and self.returns not in RETURN_KINDS:
+        if self.returns is not None and self.returns not in list(RETURN_KINDS):
             raise UnwindError(
                 f"returns must be a tuple of x0, x1 or both, and not pinned: {self.returns!r}"
             )

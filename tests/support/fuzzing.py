@@ -7,9 +7,11 @@ import json
 from itertools import pairwise
 
 import jitunwind as ju
-from jitunwind._cli import dump, verify
+from jitunwind._cli import dump, gc_info, verify
+from jitunwind._files import dotnet
 from jitunwind._files.binary import read_binary
-from tests.support import files
+from jitunwind.gcinfo import GcDump, GcInfo
+from tests.support import files, fuzzing_debug, gc_blobs
 
 
 def decoder(data):
@@ -51,6 +53,49 @@ def verifier(data):
     return True
 
 
+def gc_blob(data):
+    """The first byte picks the version. What decodes must dump, and survive encoding."""
+    version, rest = 2 + int.from_bytes(data[:1], "little") % 3, data[1:]
+    try:
+        gc = GcInfo.decode(rest, version=version)
+    except ju.UnwindError:
+        return False
+    printer = GcDump(version=version, output=len)
+    assert printer.header(rest) + printer.table(rest) <= len(rest)
+    again = GcInfo.decode(gc.encode(version=version), version=version)
+    for name in ("code_length", "header", "safepoints", "interruptible"):
+        assert getattr(again, name) == getattr(gc, name)
+    inside = [at for span in gc.interruptible[:8] for at in range(*span, 4)[:150]]
+    assert all(again.live_at(at) == gc.live_at(at) for at in [*gc.safepoints, *inside])
+    return True
+
+
+def gc_image(data):
+    try:
+        binary = read_binary(data)
+        runtime = dotnet.runtime_of(binary)
+    except ju.UnwindError:
+        return False
+    tables = dotnet.GcTables(binary, runtime, runtime.gc_version or 4)
+    for found in map(tables.find, binary.entries):
+        assert list(gc_info.as_text(found))
+        json.dumps(gc_info.as_json(found))
+    return True
+
+
+def _gc_blobs():
+    # Real blobs have more bytes behind them, which a changed count may run into.
+    return [bytes([it.version - 2]) + it.data + bytes(16) for it in gc_blobs.BLOBS.values()]
+
+
+def _gc_images():
+    one, two = gc_blobs.small_blob(), gc_blobs.small_blob(2)
+    return [
+        gc_blobs.native_aot([b"", b"\4\0\0\0\0" + two, b"\1", b"\0" + one]),
+        gc_blobs.ready_to_run([two, b"", one]),
+    ]
+
+
 def _blocks():
     return [
         b"\0" + files.FUNCTION_XDATA_WITH_HANDLER + files.FUNCTION,
@@ -76,5 +121,9 @@ TARGETS = {
     "decoder": (decoder, _blocks),
     "image": (reader, _images),
     "object": (reader, _objects),
+    "gcinfo": (gc_blob, _gc_blobs),
+    "dotnet": (gc_image, _gc_images),
     "verifier": (verifier, lambda: _images() + _objects()),
+    "dxil": (fuzzing_debug.shader, fuzzing_debug.shaders),
+    "roslyn": (fuzzing_debug.custom_debug_info, fuzzing_debug.blobs),
 }
