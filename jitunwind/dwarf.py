@@ -132,7 +132,11 @@ def _lsdas(lsda: int | Mapping[int, int] | None, runs: list[_Run]) -> Mapping[in
     starts = {run.start for run in runs}
     for start in lsda:
         if integer(start, "a key of lsda") not in starts:
-            raise UnwindError(f"there is an lsda for {start:#x}, but no function starts there")
+            nearest = min(starts, key=lambda other: abs(other - start), default=None)
+            hint = "" if nearest is None else f"; the nearest FDE starts at {nearest:#x}"
+            raise UnwindError(
+                f"there is an lsda for {start:#x}, but no function starts there{hint}"
+            )
     return lsda
 
 

@@ -276,3 +276,10 @@ def test_the_example_says_where_it_cannot_run():
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 1
     assert done.stderr.startswith("This example cannot run here: this process runs x86_64 code")
+
+
+def test_a_closed_registration_cannot_be_entered(table):
+    registration = host.register(table)
+    registration.close()
+    with pytest.raises(ju.UnwindError, match="is closed"), registration:
+        pass

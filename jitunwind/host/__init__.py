@@ -31,9 +31,9 @@ class Registration:
 
     def __init__(self, table: FunctionTable, backend: _Backend) -> None:
         self._table, self._backend = table, backend
-        _open.add(self)
 
     def __enter__(self) -> "Registration":
+        self._require_open()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -45,8 +45,7 @@ class Registration:
     def update(self) -> None:
         """Tells the process of the functions that were added and removed since the last time."""
         with _lock:
-            if self not in _open:
-                raise UnwindError("its registration is closed", place=_place(self._table))
+            self._require_open()
             self._backend.update()
 
     def close(self) -> None:
@@ -55,6 +54,10 @@ class Registration:
             if self in _open:
                 self._backend.close()
                 _open.remove(self)
+
+    def _require_open(self) -> None:
+        if self not in _open:
+            raise UnwindError("its registration is closed", place=_place(self._table))
 
 
 def register(
@@ -83,15 +86,20 @@ def register(
 
     with _lock:
         _check_unclaimed(table)
+        backend: _Backend
         if system == "Windows":
             from jitunwind.host._windows import GrowableTable
 
-            return Registration(table, GrowableTable(table, xdata_room=xdata_room))
+            backend = GrowableTable(table, xdata_room=xdata_room)
+        else:
+            from jitunwind.host._posix import FrameTable
 
-        from jitunwind.host._posix import FrameTable
-
-        frames = FrameTable(table, personality=personality, lsda=lsda, gdb=gdb, perf_map=perf_map)
-        return Registration(table, frames)
+            backend = FrameTable(
+                table, personality=personality, lsda=lsda, gdb=gdb, perf_map=perf_map
+            )
+        registration = Registration(table, backend)
+        _open.add(registration)
+        return registration
 
 
 def _check_unclaimed(table: FunctionTable) -> None:
