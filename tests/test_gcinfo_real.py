@@ -155,7 +155,7 @@ def births(method):
 
 
 def restates_liveness(word):
-    """RyuJIT leaves the address of a static or a local unreported until a call or a branch."""
+    """RyuJIT reports some registers only at a later call or conditional branch."""
     return is_call(word) or word >> 24 == 0x54 or word >> 26 & 0x1F == 0b01101
 
 
