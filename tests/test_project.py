@@ -35,6 +35,8 @@ PUBLIC_MODULES = [
     "jitunwind.arm64",
     "jitunwind.asm",
     "jitunwind.debug",
+    "jitunwind.debug.dxil",
+    "jitunwind.debug.roslyn",
     "jitunwind.dwarf",
     "jitunwind.gcinfo",
     "jitunwind.host",

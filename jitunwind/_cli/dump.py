@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from jitunwind._check.dump import Listing, Row, heading, listing, record_lines
 from jitunwind._check.program import Program, Section
-from jitunwind._cli import console, gc_info, selection
+from jitunwind._cli import console, dump_dxil, gc_info, selection
 from jitunwind._files.pdata import Entry
 from jitunwind._format.block import Block
 from jitunwind._format.record import Record
@@ -18,7 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    binary, entries = selection.load(options)
+    data = selection.read(options)
+    if dump_dxil.recognises(data):
+        return dump_dxil.run(data, options)
+    binary, entries = selection.load(data, options)
     source = gc_info.load(binary, options)
     # Nothing is printed until the bar is gone, since both may go to one terminal.
     lines: list[str] = []

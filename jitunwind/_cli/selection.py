@@ -45,11 +45,15 @@ def file_name(options: argparse.Namespace) -> str:
     return "<stdin>" if options.file == "-" else str(options.file)
 
 
-def load(options: argparse.Namespace) -> tuple[Binary, Sequence[Entry]]:
+def read(options: argparse.Namespace) -> bytes:
+    return console.read(options.file, MAX_FILE_SIZE)
+
+
+def load(data: bytes, options: argparse.Namespace) -> tuple[Binary, Sequence[Entry]]:
     """The file, and the entries that any of the filters ask for."""
     path = file_name(options)
     try:
-        binary = read_binary(console.read(options.file, MAX_FILE_SIZE))
+        binary = read_binary(data)
     except UnwindError as error:
         raise console.CannotRunError(f"{path}: {error}") from None
     for warning in binary.warnings:

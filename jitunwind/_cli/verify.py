@@ -17,7 +17,7 @@ _Group = list[tuple[Entry, Sequence[Finding]]]
 
 
 def run(options: argparse.Namespace) -> int:
-    binary, entries = selection.load(options)
+    binary, entries = selection.load(selection.read(options), options)
     groups = judge(binary, entries)
     proved, wrong, unknown = groups["proved"], groups["wrong"], groups["unknown"]
     if options.json:

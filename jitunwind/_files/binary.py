@@ -15,6 +15,7 @@ _OTHER_FORMATS = {
     (b"!<arch>\n", b"!<thin>\n"): "an archive of objects",
     (b"PK\3\4",): "a zip archive",
     (b"BC\xc0\xde", b"\xde\xc0\x17\x0b"): "LLVM bitcode",
+    (b"DXBC",): "a shader container (`dump` shows its DXIL debug info)",
     (b"Microsoft C/C++ MSF", b"BSJB"): "a PDB file",
 }
 

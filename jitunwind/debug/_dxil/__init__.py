@@ -1,0 +1,1 @@
+"""The layers under `jitunwind.debug.dxil`: container, bitstream, values, metadata."""

@@ -1,0 +1,1 @@
+partial[i & 3][thread.x & 7] = total;
