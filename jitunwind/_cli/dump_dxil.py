@@ -19,7 +19,7 @@ def recognises(data: bytes) -> bool:
 
 def run(data: bytes, options: argparse.Namespace) -> int:
     path = selection.file_name(options)
-    if options.name or options.address or options.gc:
+    if options.name or options.address or options.gc or options.gc_version:
         raise console.CannotRunError(f"{path}: --name, --address and --gc do not apply to DXIL")
     try:
         info = dxil.read(data)
