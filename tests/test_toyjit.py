@@ -4,9 +4,14 @@ import math
 from dataclasses import replace
 
 import pytest
+from unicorn import UC_HOOK_CODE
 
 import jitunwind as ju
 from examples.toyjit import cli
+from examples.toyjit.checker import Checker, CheckError
+from examples.toyjit.heap import Heap
+from examples.toyjit.machine import CODE, Machine
+from examples.toyjit.runtime import Runtime
 from tests.support import toyjit
 from tests.support.toyjit import SAMPLES, STRESS, sample
 
@@ -72,6 +77,26 @@ def test_check_fails_when_one_code_is_corrupted(run, monkeypatch, name, routine,
     assert ju.verify(image.code, image.blocks).verdict == "wrong"
 
 
+def test_check_sees_an_outer_frame_change_between_two_calls():
+    source = "(define (f n) (if (= n 0) 0 (+ 1 (f (- n 1))))) (f 3)"
+    image, objects = compiled(source)
+    machine = Machine(image, objects)
+    heap = Heap(machine)
+    damaged = []
+
+    def damage(_cpu, pc, *_):
+        frames = list(machine.walk(machine.registers()))
+        if len(frames) == 5 and frames[0].part == "body" and not damaged:
+            machine.store(frames[3].saved_at["x19"], 0xBAD)
+            damaged.append(pc - CODE)
+
+    machine.cpu.hook_add(UC_HOOK_CODE, damage)
+    Checker(machine, heap)
+    with pytest.raises(CheckError, match=r"x19 of frame 3 .* unwinds to 0xbad") as caught:
+        Runtime(machine, heap).run()
+    assert f"failed at {damaged[0]:#x}," in str(caught.value)
+
+
 def test_only_vectors_and_funclets_need_a_frame_pointer():
     def with_frame_pointer(name):
         image, _ = compiled(sample(name))
@@ -113,6 +138,8 @@ VALUES = {
     "(/ -1 0.0)": "-inf.0",
     "(+ (* 100 (quotient 17 5)) (* 10 (remainder 17 5)) (modulo 9 4))": "321",
     "(zero? 0.0)": "#t",
+    "(list (even? -2) (even? 3.0) (odd? -3) (odd? 0))": "(#t #f #t #f)",
+    "(list (max 3 4) (max 3.9 4) (min 2 -1 5) (min 7))": "(4 4.0 -1 7)",
     "(modulo 7 -2)": "-1",
     "(quotient -7 2)": "-3",
     "(remainder -7 2)": "-1",
@@ -133,6 +160,11 @@ VALUES = {
     "(let ((x 1)) (let ((x 2) (y x)) (+ x y)))": "3",
     "(let* ((x 1) (x (+ x 1))) x)": "2",
     "(let ((k 0.5)) (let up ((i 0)) (if (< i 3) (let again ((k 1)) (up (+ i k))) (* i k))))": "1.5",
+    "(let ((x 1)) (define y (+ x 1)) (define (f) (* x y 1.5)) (define z (f)) (list y z))": (
+        "(2 3.0)"
+    ),
+    "(let ((x 5)) (define (f) x) (let ((x 6)) (define counter (f)) (list x counter)))": "(6 5)",
+    "(guard (e (else e)) (define f (lambda (x) (define y (list x)) (raise y))) (f 1))": "(1)",
     "(begin (set! counter (+ counter 1)) counter)": "11",
     "(guard (e ((= e 1) 'one) ((= e 2) 'two)) (raise 2))": "two",
     '(guard (e (#t (error-object-message e))) (error "bad" 1 2))': "bad",
@@ -178,6 +210,18 @@ def test_tail_calls_take_no_stack(run):
     """
     # A frame of `a`, `b` or `c` takes at least 96 bytes, so 100,000 would not fit on the stack.
     assert run(source) == (0, "done500000.0", "")
+
+
+def test_local_functions_call_each_other_in_constant_space(run):
+    source = """
+        (define (parity n yes)
+          (define no (list 'odd n))
+          (define (even? k) (if (= k 0) yes (odd? (- k 1))))
+          (define (odd? k) (if (= k 0) no (even? (- k 1))))
+          (even? n))
+        (display (list (parity 1000001 'even) (parity 4 'even) (even? 4)))
+    """
+    assert run(source) == (0, "((odd 1000001) even #t)", "")
 
 
 def test_a_guard_clause_is_in_tail_position(run):
@@ -283,7 +327,18 @@ MISTAKES = {
     "(define (f x x) 1)": "`x` is bound twice",
     "(define (f g) (g 1))": "`g` is a variable, and cannot be called",
     "((lambda (x) x) 1)": "`lambda` is supported only as (define name (lambda ...))",
-    "(let ((x 1)) (set! x 2))": "`set!` is supported only on global variables",
+    "(let ((x 1)) (set! x 2))": "`set!` is supported only on globals; define `x` at top level",
+    "(let ((y 1)) (define x y) (define y 2) x)": "`y` is used before its definition; move that up",
+    "(let () (define (f) y) (define y 2) (f))": "`y` is used before its definition; move that up",
+    "(let () (define x 1) (define (x) 2) x)": "`x` is bound twice",
+    "(let () (define x 1 2) x)": "`x` takes one value",
+    "(define (f) (define x 1))": "a body needs an expression after its definitions",
+    "(define (f) (newline) (define x 1) x)": (
+        "`define` is supported only at top level and at the start of a body; move it, or use `let`"
+    ),
+    "(guard (e (e => display)) 1)": "`=>` is not supported; bind the test's value with `let`",
+    "(equal? 1 1)": "`equal?` is not supported",
+    "(even? 1.5)": "even?: expected an integer, got 1.5",
     "(if)": "expected (if test then [otherwise])",
     "(let (x) x)": "expected (name value)",
     "(cond (else 1) (#t 2))": "`else` must start the last clause",
@@ -321,7 +376,9 @@ def test_a_mistake_is_reported_with_its_line(run, source, cause):
 def test_files_as_windows_saves_them(run):
     source = sample("fib").replace("\n", "\r\n").replace("  ", "\t")
     assert run(source.encode("utf-8-sig")) == (0, "55\n", "")
-    assert run(source.encode("utf-16")) == (
+    for encoding in ("utf-16-le", "utf-16-be"):
+        assert run(f"\N{BOM}{source}".encode(encoding)) == (0, "55\n", "")
+    assert run('(display "café")'.encode("cp1252")) == (
         2,
         "",
         "p.scm: this is not UTF-8 text; save it as UTF-8\n",

@@ -1,10 +1,13 @@
 """Before every instruction, holds a walk of the whole stack against the true call stack.
 
 The truth is a shadow stack, kept from the calls and returns that run. It uses no unwind info.
+
+Beyond the first caller, a walk depends only on that caller's registers and on the memory that it
+reads. While those and the shadow stack are unchanged, so is the verdict, and the walk stops there.
 """
 
-from collections.abc import Mapping
-from itertools import zip_longest
+from collections.abc import Iterator, Mapping
+from itertools import chain, zip_longest
 
 from unicorn import UC_HOOK_CODE
 
@@ -29,6 +32,10 @@ class Checker:
         # What each caller will find when its call returns. A tail call changes nothing here.
         self._callers = [_on_return(machine.registers(), EXIT)]
         self._after_svc: int | None = None
+        # The first caller in the last full walk, and what was read beyond it.
+        self._checked: ju.Frame | None = None
+        self._checked_reads: list[tuple[slice, bytes]] = []
+        self._reads: list[tuple[slice, bytes]] = []
         end = CODE + len(machine.image.code)
         machine.cpu.hook_add(UC_HOOK_CODE, self._step, begin=CODE, end=end)
 
@@ -51,10 +58,35 @@ class Checker:
             self._callers.append(_on_return(registers, pc + 4))
         elif word == RET:
             self._callers.pop()
+        if word & BL_MASK == BL or word in (RET, SVC):  # the runtime may raise or collect
+            self._checked = None
 
     def _check_walk(self, registers: dict[str, int]) -> None:
-        frames = self._machine.walk(registers)
+        frames = ju.walk(self._machine.table, registers, self._read)
         next(frames)  # the innermost frame is the processor itself
+        caller = next(frames)  # code in the arena always has one
+        self._reads.clear()
+        if not self._is_checked(caller):
+            self._check_callers(chain([caller], frames))
+            self._checked, self._checked_reads = caller, self._reads.copy()
+
+    def _read(self, address: int, size: int) -> bytes:
+        span = slice(address, address + size)
+        data = self._machine.memory[span]
+        self._reads.append((span, data))
+        return data
+
+    def _is_checked(self, caller: ju.Frame) -> bool:
+        """Whether the rest of this walk has the very inputs of the last full one."""
+        checked, memory = self._checked, self._machine.memory
+        return (
+            checked is not None
+            and caller.interrupted == checked.interrupted
+            and caller.registers == checked.registers
+            and all(memory[span] == data for span, data in self._checked_reads)
+        )
+
+    def _check_callers(self, frames: Iterator[ju.Frame]) -> None:
         for depth, (frame, truth) in enumerate(zip_longest(frames, reversed(self._callers)), 1):
             if frame is None or truth is None:
                 raise CheckError(f"the walk and the {len(self._callers)} real callers end apart")

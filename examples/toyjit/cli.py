@@ -1,6 +1,8 @@
 """The command line. Status 1 is a wrong program or a failed check, and 2 is usage."""
 
 import argparse
+import codecs
+import io
 import sys
 from importlib.util import find_spec
 from itertools import groupby
@@ -27,7 +29,7 @@ def main(argv: list[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     path = options.program
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
+        text = _decode(Path(path).read_bytes())
     except OSError as error:
         return _fail(2, f"{path}: {error.strerror}")
     except UnicodeDecodeError:
@@ -44,6 +46,12 @@ def main(argv: list[str] | None = None) -> int:
     if not find_spec("unicorn"):
         return _fail(2, "running a program needs Unicorn: pip install unicorn")
     return _run(image, objects, options)
+
+
+def _decode(data: bytes) -> str:
+    """Windows PowerShell saves UTF-16, and Notepad may put a byte order mark before UTF-8."""
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return io.TextIOWrapper(io.BytesIO(data), "utf-16" if is_utf16 else "utf-8-sig").read()
 
 
 def _run(image: Image, objects: Objects, options: argparse.Namespace) -> int:

@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from unicorn import (
     UC_ARCH_ARM64,
@@ -12,6 +12,7 @@ from unicorn import (
     UC_PROT_READ,
     UC_PROT_WRITE,
     Uc,
+    UcError,
     arm64_const,
 )
 
@@ -44,11 +45,12 @@ class Machine:
         self.objects = objects
         self.table = image.function_table(CODE)
         self.cpu = Uc(UC_ARCH_ARM64, UC_MODE_ARM)
+        self._read_walked = _batch_reader(self.cpu, [_IDS[name] for name in _WALKED])
         executable, writable = UC_PROT_READ | UC_PROT_EXEC, UC_PROT_READ | UC_PROT_WRITE
         for address, size in [(EXIT, 4), (CODE, len(image.code))]:
             self.cpu.mem_map(address, size + -size % 4096, executable)
         # What is writable is our own buffer, which is far quicker to use than `mem_read`.
-        self.memory = memoryview(mmap.mmap(-1, HEAP + HEAP_SIZE))
+        self.memory = mmap.mmap(-1, HEAP + HEAP_SIZE)
         origin = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
         for address, size in [(DATA, values.DATA_SIZE), (STACK, STACK_SIZE), (HEAP, HEAP_SIZE)]:
             self.cpu.mem_map_ptr(address, size + -size % 4096, writable, origin + address)
@@ -64,7 +66,7 @@ class Machine:
 
     def registers(self) -> dict[str, int]:
         """All that a walk can use."""
-        return {name: self.cpu.reg_read(_IDS[name]) for name in _WALKED}
+        return dict(zip(_WALKED, self._read_walked(), strict=True))
 
     def set_registers(self, registers: Mapping[str, int]) -> None:
         for name, value in registers.items():
@@ -121,3 +123,20 @@ class Machine:
             case str() | Symbol() | ErrorObject():
                 return self.objects.word(value)
         raise TypeError(f"{value!r} is not a Scheme value")
+
+
+def _batch_reader(cpu: Uc, ids: list[int]) -> Callable[[], Sequence[int]]:
+    """Reads 64-bit registers in one C call. Unicorn's public calls build a buffer for each."""
+    read_batch = getattr(cpu, "_do_reg_read_batch", None)
+    if read_batch is None:  # it is private, so another version may lack it
+        return lambda: [cpu.reg_read(register) for register in ids]
+    count = len(ids)
+    registers, words = (ctypes.c_int * count)(*ids), (ctypes.c_uint64 * count)()
+    pointers = (ctypes.c_void_p * count)(*(ctypes.addressof(words) + 8 * n for n in range(count)))
+
+    def read() -> Sequence[int]:
+        if status := read_batch(registers, pointers, count):
+            raise UcError(status)
+        return words[:]
+
+    return read

@@ -121,6 +121,13 @@ def _numeric(name: str, run: Callable[..., object], count: int, whole: bool = Fa
     return Procedure(checked, count, count)
 
 
+def _extreme(name: str, pick: Callable[[tuple[float, ...]], float]) -> Procedure:
+    def run(*numbers: float) -> float:  # one float makes the result a float
+        return float(pick(numbers)) if float in map(type, numbers) else pick(numbers)
+
+    return _numeric(name, run, 1)._replace(most=MAX_ARGUMENTS)
+
+
 _OPERATORS = {
     "+": operator.add,
     "-": operator.sub,
@@ -139,6 +146,10 @@ PROCEDURES = {
     "remainder": _numeric("remainder", _remainder, 2, whole=True),
     "modulo": _numeric("modulo", operator.mod, 2, whole=True),
     "abs": _numeric("abs", abs, 1),
+    "min": _extreme("min", min),
+    "max": _extreme("max", max),
+    "even?": _numeric("even?", lambda n: n % 2 == 0, 1, whole=True),
+    "odd?": _numeric("odd?", lambda n: n % 2 == 1, 1, whole=True),
     "eq?": Procedure(_is_same, 2, 2),
     "eqv?": Procedure(_is_same, 2, 2),
     "number?": Procedure(_is_number, 1, 1),

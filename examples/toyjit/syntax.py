@@ -1,14 +1,16 @@
 """Checks forms, resolves their names, and expands them into the few nodes of `tree`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from itertools import pairwise
+from itertools import groupby, pairwise, takewhile
+from typing import NamedTuple
 
 from . import tree
 from .primitives import PROCEDURES
 from .reader import Form, ProgramError, Symbol
 from .tree import Begin, Constant, Function, If, Let, Node, Primitive, Variable
+from .unsupported import complaint
 from .values import INTEGERS, MAX_ARGUMENTS, MAX_GLOBALS
 
 MAX_COPIES = 100_000
@@ -27,18 +29,13 @@ ARITIES = {
     "vector-ref": (2, 2),
     "vector-set!": (3, 3),
 }
-UNSUPPORTED = {
-    "define": "`define` is supported only at top level; use `let`",
-    "lambda": "`lambda` is supported only as (define name (lambda ...))",
-    "dynamic-wind": "`dynamic-wind` is not supported; use (unwind-protect body clean-up ...)",
-    "else": "`else` must start the last clause",
-}
 
 
 @dataclass(frozen=True)
 class Scope:
     function: Function
-    names: dict[str, Variable | Function] = field(default_factory=dict)
+    # None is a name that the body defines further down. It already hides any outer one.
+    names: dict[str, Variable | Function | None] = field(default_factory=dict)
     variables: tuple[Variable, ...] = ()  # the shadowed ones too
     in_cleanup: bool = False
     copies: int = 1
@@ -46,6 +43,19 @@ class Scope:
     def bind(self, variables: list[Variable]) -> "Scope":
         names = self.names | {variable.name: variable for variable in variables}
         return replace(self, names=names, variables=(*self.variables, *variables))
+
+    def declare(self, names: Mapping[str, Function | None]) -> "Scope":
+        return replace(self, names={**self.names, **names})
+
+    def enter(self, function: Function) -> "Scope":
+        """The scope of the body of a function that is defined here."""
+        return Scope(function, self.names, self.variables).bind(function.parameters)
+
+
+class Definition(NamedTuple):
+    target: Form
+    function: Function | None
+    body: list[Form]  # of the function, or the variable's value
 
 
 def analyse(forms: list[Form]) -> list[Function]:
@@ -66,7 +76,7 @@ class _Analyser:
             "cond": (self.cond, 1, "(test body ...) ..."),
             "and": (self.and_, 0, "test ..."),
             "or": (self.or_, 0, "test ..."),
-            "begin": (self.body, 1, "body ..."),
+            "begin": (self.sequence, 1, "body ..."),
             "let": (self.let, 2, "[name] ((name value) ...) body ..."),
             "let*": (self.let_star, 2, "((name value) ...) body ..."),
             "set!": (self.assign, 2, "name value"),
@@ -82,9 +92,9 @@ class _Analyser:
         for form, function, body in declared:
             try:
                 if function:
-                    function.body = self.body(body, Scope(function).bind(function.parameters))
+                    function.body = self.body(body, Scope(top_level).enter(function))
                 else:
-                    analyse = self.assign if _starts_with(form, "define") else self.body
+                    analyse = self.assign if _starts_with(form, "define") else self.sequence
                     steps.append(analyse(body, Scope(top_level)))
             except RecursionError:
                 raise ProgramError(form.line, "this form is nested too deeply") from None
@@ -95,15 +105,7 @@ class _Analyser:
         """Enters the name that a top-level form defines, and returns what is left to analyse."""
         if not _starts_with(form, "define"):
             return None, [form]
-        _, target, *body = _items(form, "(define name value) or (define (name ...) body ...)", 3)
-        function = None
-        if isinstance(target.value, list):
-            target, *parameters = _items(target, "(name parameter ...)", 1)
-            function = Function(_name(target), form.line, _variables(parameters))
-        elif len(body) == 1 and _starts_with(body[0], "lambda"):
-            _, header, *body = _items(body[0], "(lambda (parameter ...) body ...)", 3)
-            parameters = _items(header, "a list of parameters")
-            function = Function(_name(target), form.line, _variables(parameters))
+        target, function, body = _definition(form)
         name = _name(target)
         if name in self.globals and (function or isinstance(self.globals[name], Function)):
             raise ProgramError(form.line, f"`{name}` is defined twice")
@@ -145,8 +147,10 @@ class _Analyser:
         """A local, a function or the index of a global. None stands for what is built in."""
         name = _name(form)
         meaning = scope.names.get(name, self.globals.get(name))
+        if meaning is None and name in scope.names:
+            raise ProgramError(form.line, f"`{name}` is used before its definition; move that up")
         if meaning is None and name not in self.keywords and name not in ARITIES:
-            raise ProgramError(form.line, UNSUPPORTED.get(name, f"`{name}` is not defined"))
+            raise ProgramError(form.line, complaint(name))
         return meaning
 
     def variable(self, form: Form, scope: Scope) -> Variable | tree.Global:
@@ -158,6 +162,42 @@ class _Analyser:
         return meaning
 
     def body(self, forms: list[Form], scope: Scope) -> Node:
+        """Definitions, and then expressions. Adjacent functions can call each other."""
+        leading = takewhile(lambda form: _starts_with(form, "define"), forms)
+        definitions = [_definition(form) for form in leading]
+        if not definitions:
+            return self.sequence(forms, scope)
+        if len(definitions) == len(forms):
+            raise ProgramError(forms[-1].line, "a body needs an expression after its definitions")
+        names = _variables([definition.target for definition in definitions])
+        scope = scope.declare({variable.name: None for variable in names})
+        bindings = []
+        for are_functions, run in groupby(definitions, lambda item: item.function is not None):
+            if are_functions:
+                scope = self.local_functions({f: body for _, f, body in run if f}, scope)
+                continue
+            for target, _, values in run:
+                variable = Variable(_name(target))
+                bindings.append((variable, self.value(variable.name, values, scope)))
+                scope = scope.bind([variable])
+        return Let(bindings, self.sequence(forms[len(definitions) :], scope))
+
+    def local_functions(self, bodies: dict[Function, list[Form]], scope: Scope) -> Scope:
+        """Returns the scope that knows them. Each call passes them the locals around them."""
+        scope = scope.declare({function.name: function for function in bodies})
+        for function in bodies:
+            function.captured = list(scope.variables)
+            self.functions.append(function)
+        for function, body in bodies.items():
+            function.body = self.body(body, scope.enter(function))
+        return scope
+
+    def value(self, name: str, forms: list[Form], scope: Scope) -> Node:
+        if len(forms) > 1:
+            raise ProgramError(forms[1].line, f"`{name}` takes one value")
+        return self.expression(forms[0], scope)
+
+    def sequence(self, forms: list[Form], scope: Scope) -> Node:
         return Begin([self.expression(form, scope) for form in forms])
 
     def quote(self, forms: list[Form], scope: Scope) -> Node:
@@ -172,19 +212,19 @@ class _Analyser:
         return If(test, then, otherwise[0] if otherwise else Constant(None))
 
     def when(self, forms: list[Form], scope: Scope) -> Node:
-        return If(self.expression(forms[0], scope), self.body(forms[1:], scope), Constant(None))
+        return If(self.expression(forms[0], scope), self.sequence(forms[1:], scope), Constant(None))
 
     def unless(self, forms: list[Form], scope: Scope) -> Node:
-        return If(self.expression(forms[0], scope), Constant(None), self.body(forms[1:], scope))
+        return If(self.expression(forms[0], scope), Constant(None), self.sequence(forms[1:], scope))
 
     def cond(self, clauses: list[Form], scope: Scope, fallback: Node | None = None) -> Node:
         node = fallback or Constant(None)
         for clause in reversed(clauses):
             test, *body = _items(clause, "(test body ...)", 1)
             if clause is clauses[-1] and _starts_with(clause, "else"):
-                node = self.body(_items(clause, "(else body ...)", 2)[1:], scope)
+                node = self.sequence(_items(clause, "(else body ...)", 2)[1:], scope)
             elif body:
-                node = If(self.expression(test, scope), self.body(body, scope), node)
+                node = If(self.expression(test, scope), self.sequence(body, scope), node)
             else:
                 node = _either(self.expression(test, scope), node)
         return node
@@ -205,10 +245,8 @@ class _Analyser:
         if not is_named:
             inner = scope.bind(variables)
             return Let(list(zip(variables, values, strict=True)), self.body(body, inner))
-        loop = Function(_name(forms[0]), forms[0].line, variables, list(scope.variables))
-        self.functions.append(loop)
-        inner = Scope(loop, scope.names | {loop.name: loop}, scope.variables)
-        loop.body = self.body(body, inner.bind(variables))
+        loop = Function(_name(forms[0]), forms[0].line, variables)
+        self.local_functions({loop: body}, scope)
         return _call(loop, values, loop.line)
 
     def let_star(self, forms: list[Form], scope: Scope) -> Node:
@@ -222,10 +260,9 @@ class _Analyser:
     def assign(self, forms: list[Form], scope: Scope) -> Node:
         target = self.variable(forms[0], scope)
         if isinstance(target, Variable):
-            raise ProgramError(forms[0].line, "`set!` is supported only on global variables")
-        if len(forms) > 2:
-            raise ProgramError(forms[2].line, f"`{target.name}` takes one value")
-        return tree.Assign(target, self.expression(forms[1], scope))
+            cause = f"`set!` is supported only on globals; define `{target.name}` at top level"
+            raise ProgramError(forms[0].line, cause)
+        return tree.Assign(target, self.value(target.name, forms[1:], scope))
 
     def guard(self, forms: list[Form], scope: Scope) -> Node:
         name, *clauses = _items(forms[0], "(name (test body ...) ...)", 1)
@@ -245,6 +282,18 @@ class _Analyser:
         if type(count) is not int or not 0 < count * scope.copies <= MAX_COPIES:
             raise ProgramError(forms[0].line, f"`unroll` makes from 1 to {MAX_COPIES} copies")
         return Begin([self.body(forms[1:], replace(scope, copies=count * scope.copies))] * count)
+
+
+def _definition(form: Form) -> Definition:
+    _, target, *body = _items(form, "(define name value) or (define (name ...) body ...)", 3)
+    if isinstance(target.value, list):
+        target, *parameters = _items(target, "(name parameter ...)", 1)
+    elif len(body) == 1 and _starts_with(body[0], "lambda"):
+        _, header, *body = _items(body[0], "(lambda (parameter ...) body ...)", 3)
+        parameters = _items(header, "a list of parameters")
+    else:
+        return Definition(target, None, body)
+    return Definition(target, Function(_name(target), form.line, _variables(parameters)), body)
 
 
 def _datum(form: Form) -> Node:

@@ -89,7 +89,7 @@ class Function:
     name: str
     line: int
     parameters: list[Variable] = field(default_factory=list)
-    # There are no closures: a named let takes the locals around it as further arguments.
+    # There are no closures: a local function takes the locals around it as further arguments.
     captured: list[Variable] = field(default_factory=list)
     body: Node = field(default_factory=lambda: Constant(None))
     is_top_level: bool = False
