@@ -1,5 +1,6 @@
 """The registers that a walk starts from: their names, their widths and the flags."""
 
+from array import array
 from collections.abc import Mapping
 from functools import cache
 
@@ -19,10 +20,36 @@ def _accepted(arch: Architecture) -> dict[str, tuple[str, int]]:
     return {given: (name, 8 * size_of(arch, name)) for given, name in spellings.items()}
 
 
+@cache
+def _plain_names(arch: Architecture) -> frozenset[str]:
+    """The names that are no alias, and whose register holds any word."""
+    accepted = _accepted(arch)
+    return frozenset(name for name, bits in accepted.values() if bits >= 8 * arch.word)
+
+
 def checked(arch: Architecture, registers: Mapping[str, int]) -> dict[str, int]:
     """A copy under the names that unwind codes use."""
     if not isinstance(registers, Mapping):
         raise UnwindError(f"registers must map names to values, not be {type(registers).__name__}")
+    values = _all_at_once(arch, registers) or _one_by_one(arch, registers)
+    for name in ("pc", "sp"):
+        if name not in values:
+            raise UnwindError(f"a walk cannot start without {name}")
+    return values
+
+
+def _all_at_once(arch: Architecture, registers: Mapping[str, int]) -> dict[str, int] | None:
+    """The usual case, words under their own names, in which `array` makes every check."""
+    if not _plain_names(arch).issuperset(registers):
+        return None
+    try:
+        words = array("Q" if arch.word == 8 else "I", [*registers.values()])
+    except (TypeError, OverflowError):
+        return None
+    return dict(zip(registers, words, strict=True))
+
+
+def _one_by_one(arch: Architecture, registers: Mapping[str, int]) -> dict[str, int]:
     accepted = _accepted(arch)
     values: dict[str, int] = {}
     for given, raw in registers.items():
@@ -33,9 +60,6 @@ def checked(arch: Architecture, registers: Mapping[str, int]) -> dict[str, int]:
             raise UnwindError(f"{given} must be an unsigned {bits}-bit value, not {value:#x}")
         if values.setdefault(name, value) != value:
             raise UnwindError(f"{name} is given under two names, with different values")
-    for name in ("pc", "sp"):
-        if name not in values:
-            raise UnwindError(f"a walk cannot start without {name}")
     return values
 
 

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 from jitunwind._arch import architecture
 from jitunwind._errors import UnwindError, integer
@@ -18,6 +18,7 @@ ReadMemory = Callable[[int, int], bytes | bytearray | memoryview | None]
 
 # Thumb keeps sp a multiple of 8 only at public calls, and __chkstk is not one.
 _SP_ALIGNMENT_AT_CALLS = {"arm64": 16, "arm": 4}
+_OUTSIDE = Site("outside", "the table does not cover this code")
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False, kw_only=True)
@@ -75,7 +76,8 @@ def walk(
     return walker.frames(walker.state(checked(walker.arch, registers), {}, bool(interrupted)))
 
 
-class _State(NamedTuple):
+@dataclass(slots=True)
+class _State:
     registers: dict[str, int]
     saved_at: dict[str, int]
     interrupted: bool
@@ -95,7 +97,6 @@ class _Walker:
         self._vector_length = vector_length
         self._address_bits = address_bits
         self._address_limit = 1 << 8 * self.arch.word
-        self._known_after_call = self.arch.preserved - {self.arch.link} | {"pc", "sp"}
 
     def frames(self, state: _State) -> Iterator[Frame]:
         # sp never goes down, so only frames with one sp can form a cycle.
@@ -116,15 +117,17 @@ class _Walker:
             except UnwindError as error:
                 place = f"frame {depth} (pc {pc:#x}, sp {sp:#x})"
                 raise UnwindError(error.cause, place=place) from error.__cause__
-            pcs_at_this_sp.add(pc)
-            if state.registers["sp"] != sp:
+            if state.registers["sp"] == sp:
+                pcs_at_this_sp.add(pc)
+            else:
                 pcs_at_this_sp.clear()
             depth += 1
 
     def state(self, values: dict[str, int], saved_at: dict[str, int], interrupted: bool) -> _State:
         values["pc"] &= ~self.arch.thumb_bit
         if not interrupted:
-            for name in values.keys() - self._known_after_call:
+            known = self.arch.preserved - {self.arch.link} | {"pc", "sp"}
+            for name in values.keys() - known:
                 del values[name]
                 saved_at.pop(name, None)
         return _State(values, saved_at, interrupted)
@@ -134,7 +137,7 @@ class _Walker:
         # A call may be the last instruction of its block, so it is the call that is looked up.
         inside = pc if state.interrupted else pc - arch.unit
         if not 0 <= inside - table.base < table.size:
-            return None, Site("outside", "the table does not cover this code")
+            return None, _OUTSIDE
         if pc % arch.unit:
             raise UnwindError(f"the pc is not a multiple of {arch.unit}")
         entry = table.lookup(inside)
@@ -187,7 +190,10 @@ class _Walker:
             values["pc"] = values.pop(link)
             if link in saved_at:
                 saved_at["pc"] = saved_at.pop(link)
-        return self.state(values, saved_at, plan.entrance != "call")
+        if plan.entrance == "call":  # its plan loads no volatile register, so none must go
+            values["pc"] &= ~self.arch.thumb_bit
+            return _State(values, saved_at, False)
+        return self.state(values, saved_at, True)
 
     def _caller_sp(self, registers: dict[str, int], plan: Plan) -> int:
         sp = self._evaluate(plan.caller_sp, registers)
@@ -203,9 +209,11 @@ class _Walker:
 
     def _restore(self, callee: _State, plan: Plan) -> tuple[dict[str, int], dict[str, int]]:
         """The caller's registers and their slots. What the callee left alone carries over."""
-        preserved = self.arch.preserved
-        values = {name: value for name, value in callee.registers.items() if name in preserved}
-        saved_at = {name: at for name, at in callee.saved_at.items() if name in preserved}
+        values, saved_at = callee.registers.copy(), callee.saved_at.copy()
+        # After a call, the volatile registers are gone already.
+        for name in values.keys() - self.arch.preserved if callee.interrupted else ("pc", "sp"):
+            del values[name]
+            saved_at.pop(name, None)
         for address, layout, size, names, offsets in plan.loads:
             start = self._evaluate(address, callee.registers)
             loaded = struct.unpack(layout, self._read(start, size))
