@@ -230,3 +230,9 @@ def test_dumping_a_frame(capsys):
     assert dumped("frame", "chunks", 0x214, max_bytes=0)[1] == ["0x0214  no references"]
     with pytest.raises(UnwindError, match="neither a safepoint nor interruptible"):
         dumped("frame", "slim", 0x20)
+
+
+def test_a_decoded_table_keeps_its_version():
+    blob = GcInfo(32, safepoints={16: [Slot("x19")]}).encode(version=2)
+    assert GcInfo.decode(blob, version=2).encode() == blob
+    assert GcInfo.decode(blob, version=2).encode(version=4) != blob

@@ -93,6 +93,7 @@ def public_names(module_name):
             ):
                 yield f"{module_name}.{name}{signature(definition)}"
             elif not member.startswith("_"):
+                definition = getattr(definition, "__func__", definition)
                 call = signature(definition) if inspect.isfunction(definition) else ""
                 yield f"{module_name}.{name}.{member}{call}"
 

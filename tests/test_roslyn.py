@@ -67,12 +67,34 @@ def test_a_negative_dynamic_slot_is_written_as_zero():
         (TupleNames([TupleLocal("t", 0, [""])]), "None for an empty one"),
         (TupleNames([TupleLocal("t", 0, [], -1)]), "scope's start"),
         (RawRecord(256, b""), "the kind is 256"),
-        (b"", "expected a record"),
     ],
 )
 def test_what_the_format_cannot_hold_is_refused(record, message):
     with pytest.raises(ju.UnwindError, match=f"^record 0.*{message}"):
         CustomDebugInfo([record]).encode()
+
+
+@pytest.mark.parametrize(
+    "construct",
+    [
+        lambda: CustomDebugInfo([b""]),
+        lambda: DynamicLocal("d", 1, "01"),
+        lambda: DynamicLocal("d", 1, None),
+        lambda: DynamicLocals([TupleLocal("t", 1, [])]),
+        lambda: TupleLocal("t", 1, "xy"),
+        lambda: RawRecord(4, "ab"),
+        lambda: RawRecord(5, b""),
+    ],
+)
+def test_a_value_of_the_wrong_kind_is_refused(construct):
+    with pytest.raises(ju.UnwindError):
+        construct()
+
+
+def test_records_keep_what_they_were_given():
+    info = CustomDebugInfo([TupleNames([TupleLocal("t", 1, iter(["x", None]))])])
+    assert {CustomDebugInfo.decode(info.encode())} == {info}
+    assert info.records[0].locals[0].element_names == ("x", None)
 
 
 def test_the_record_count_is_one_byte():

@@ -1,4 +1,4 @@
-"""Print the unwind info of a PE image or a COFF object, each code beside its instruction."""
+"""Print the unwind info of a PE image or a COFF object, or the debug info of a DXIL shader."""
 
 import argparse
 import json

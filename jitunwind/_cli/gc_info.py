@@ -14,7 +14,7 @@ from jitunwind.gcinfo._dump import header_lines, in_columns, table_lines
 from jitunwind.gcinfo._format import INSTRUCTION
 from jitunwind.gcinfo._model import Table, members
 
-_WITHOUT = {"funclet": "a funclet shares its method's", "other": "not a managed method"}
+_WITHOUT = {"funclet": "a funclet shares its method's", "other": "none found, as in native code"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,12 +38,18 @@ class DynamicLocal:
     slot: int
     flags: Sequence[bool]
 
+    def __post_init__(self) -> None:
+        _keep_as_tuple(self, "flags", int)
+
 
 @dataclass(frozen=True, slots=True)
 class DynamicLocals:
     """Kind 5: the locals whose type mentions `dynamic`."""
 
     locals: Sequence[DynamicLocal]
+
+    def __post_init__(self) -> None:
+        _keep_as_tuple(self, "locals", DynamicLocal)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,12 +62,18 @@ class TupleLocal:
     scope_start: int = 0
     scope_end: int = 0
 
+    def __post_init__(self) -> None:
+        _keep_as_tuple(self, "element_names", str, type(None))
+
 
 @dataclass(frozen=True, slots=True)
 class TupleNames:
     """Kind 8: the locals whose type has tuples with named elements."""
 
     locals: Sequence[TupleLocal]
+
+    def __post_init__(self) -> None:
+        _keep_as_tuple(self, "locals", TupleLocal)
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +83,13 @@ class RawRecord:
     kind: int
     body: bytes
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.body, bytes | bytearray | memoryview):
+            raise UnwindError(f"a RawRecord's body must be bytes, not {type(self.body).__name__}")
+        if self.kind in (_DYNAMIC_LOCALS, _TUPLE_NAMES):
+            raise UnwindError(f"kind {self.kind} is DynamicLocals or TupleNames, not a RawRecord")
+        object.__setattr__(self, "body", bytes(self.body))
+
 
 @dataclass(frozen=True, slots=True)
 class CustomDebugInfo:
@@ -78,9 +97,11 @@ class CustomDebugInfo:
 
     records: Sequence[DynamicLocals | TupleNames | RawRecord]
 
+    def __post_init__(self) -> None:
+        _keep_as_tuple(self, "records", DynamicLocals, TupleNames, RawRecord)
+
     @classmethod
     def decode(cls, data: bytes | bytearray | memoryview) -> CustomDebugInfo:
-        """Every sequence in the result is a tuple."""
         if not isinstance(data, bytes | bytearray | memoryview):
             raise UnwindError(f"expected bytes, not {type(data).__name__}", place="header")
         reader = _Reader(bytes(data), "header")
@@ -97,16 +118,24 @@ class CustomDebugInfo:
         return _HEADER.pack(_VERSION, len(self.records), 0) + b"".join(records)
 
 
+def _keep_as_tuple(owner: object, field: str, *kinds: type) -> None:
+    """So that a record stays as it was given, and equals the one that is read back."""
+    given = getattr(owner, field)
+    items = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else None
+    if items is None or not all(isinstance(item, kinds) for item in items):
+        names = " or ".join(kind.__name__ for kind in kinds)
+        raise UnwindError(f"{field} must be a list of {names}", place=type(owner).__name__)
+    object.__setattr__(owner, field, items)
+
+
 def _write_record(record: DynamicLocals | TupleNames | RawRecord, place: str) -> bytes:
     if isinstance(record, DynamicLocals):
         kind, body = _DYNAMIC_LOCALS, _counted([_write_dynamic(x, place) for x in record.locals])
     elif isinstance(record, TupleNames):
         kind, body = _TUPLE_NAMES, _counted([_write_tuple(x, place) for x in record.locals])
-    elif isinstance(record, RawRecord):
+    else:
         kind, body = record.kind, record.body
         _check_range("the kind", kind, 0, 0xFF, place)
-    else:
-        raise UnwindError(f"expected a record, not {type(record).__name__}", place=place)
     padding = -len(body) % 4
     size = _RECORD_HEADER.size + len(body) + padding
     _check_range("the size", size, 0, 0xFFFF_FFFF, place)
@@ -130,7 +159,7 @@ def _write_dynamic(local: DynamicLocal, record: str) -> bytes:
 
 def _write_tuple(local: TupleLocal, record: str) -> bytes:
     place = f"{record}, tuple local {local.name!r}"
-    if isinstance(local.element_names, str) or "" in local.element_names:
+    if "" in local.element_names:
         raise UnwindError("give a list of element names, with None for an empty one", place=place)
     _check_range("the slot", local.slot, -(1 << 31), (1 << 31) - 1, place)
     _check_range("the scope's start", local.scope_start, 0, 0xFFFF_FFFF, place)

@@ -47,9 +47,13 @@ class GcInfo:
         info._table = Decoder(data, info._version).table()
         return info
 
-    def encode(self, *, version: int = 4) -> bytes:
-        """The blob. Whatever that version cannot hold is refused."""
-        return encode(self._table, version_of(version))
+    def encode(self, *, version: int | None = None) -> bytes:
+        """The blob, by default in the version that was decoded, or else in 4.
+
+        Whatever the version cannot hold is refused. `live_at` stays the same in any version, but
+        `roots` may not, since version 4 looks up a return address differently.
+        """
+        return encode(self._table, self._version if version is None else version_of(version))
 
     @property
     def code_length(self) -> int:
