@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 import pytest
-from unicorn import UC_HOOK_CODE
+from unicorn import UC_HOOK_CODE, Uc
 
 import jitunwind as ju
 from examples.toyjit import cli
@@ -36,6 +36,11 @@ def test_a_sample_unwinds_at_every_instruction(run, name, options):
 @pytest.mark.parametrize("name", sorted(set(SAMPLES) - {"huge"}))
 def test_a_sample_is_proved(name):
     assert verdict(sample(name)) == verdict(sample(name), 48) == "proved"
+
+
+def test_check_needs_nothing_private_of_unicorn(run, monkeypatch):
+    monkeypatch.setattr(Uc, "_do_reg_read_batch", None, raising=False)
+    assert run("(define (f n) (+ n 1)) (display (f 2))", "--check") == (0, "3", "")
 
 
 def test_the_huge_sample_throws_across_the_cut():

@@ -1,6 +1,7 @@
 """The `jitunwind` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import atexit
 import gc
 from collections.abc import Sequence
 from typing import NoReturn
@@ -27,6 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:
         # This process is ours, and nearly all that it allocates stays alive until it ends.
         gc.set_threshold(200_000)
+        atexit.register(gc.freeze)
     try:
         status: int = _COMMANDS[options.command].run(options)
     except console.CannotRunError as error:
