@@ -23,19 +23,21 @@ def lay_out(
     arch: Architecture, fdes: Iterable[Fde], personality: int | None, has_lsda: bool
 ) -> tuple[bytes, tuple[int, ...]]:
     """The section, and where each FDE starts in it."""
-    section, offsets = bytearray(), []
+    pieces, offsets, size = [], [], 0
     header, word = _FDE_HEADERS[arch.word], arch.word
     cies: dict[bool, int] = {}  # their offsets, by whether they name key B
     for start, end, (instructions, uses_key_b), lsda in fdes:
         if uses_key_b not in cies:
-            cies[uses_key_b] = len(section)
-            section += _cie(arch, personality, has_lsda, uses_key_b)
-        offsets.append(offset := len(section))
+            cies[uses_key_b] = size
+            pieces.append(cie := _cie(arch, personality, has_lsda, uses_key_b))
+            size += len(cie)
+        offsets.append(size)
         rest = (dw.counted(lsda.to_bytes(word, "little")) if has_lsda else b"\0") + instructions
         rest += dw.NOP * (-len(rest) % word)
-        length, back_to_cie = header.size + len(rest) - 4, offset + 4 - cies[uses_key_b]
-        section += header.pack(length, back_to_cie, start, end - start) + rest
-    return bytes(section) + TERMINATOR, tuple(offsets)
+        length, back_to_cie = header.size + len(rest), size + 4 - cies[uses_key_b]
+        pieces.append(header.pack(length - 4, back_to_cie, start, end - start) + rest)
+        size += length
+    return b"".join(pieces) + TERMINATOR, tuple(offsets)
 
 
 @lru_cache(maxsize=64)

@@ -1,17 +1,11 @@
 """Bit fields, and those of `.pdata` and `.xdata` that all architectures lay out alike."""
 
-from typing import NamedTuple
 
-
-class Field(NamedTuple):
+class Field:
     """Some adjacent bits of a word. A field that an architecture lacks has none."""
 
-    shift: int
-    bits: int
-
-    @property
-    def limit(self) -> int:
-        return (1 << self.bits) - 1
+    def __init__(self, shift: int, bits: int) -> None:
+        self.shift, self.bits, self.limit = shift, bits, (1 << bits) - 1
 
     def get(self, word: int) -> int:
         return word >> self.shift & self.limit

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import product
 
 from jitunwind._isa.steps import Kind, Step, width
 
@@ -38,10 +39,13 @@ class Row:
     def length(self) -> int:
         return len(self.pattern.split())
 
+    @cached_property
+    def first_bytes(self) -> frozenset[int]:
+        choices = (bit if bit in "01" else "01" for bit in self.pattern[:8])
+        return frozenset(int("".join(bits), 2) for bits in product(*choices))
+
     def matches(self, raw: bytes) -> bool:
-        """Whether the bytes, which may be only the first of the code, fit the pattern."""
-        missing = 8 * (self.length - len(raw))
-        zeros, ones = (self._masks[mark] >> missing for mark in "01")
+        zeros, ones = self._masks["0"], self._masks["1"]
         return int.from_bytes(raw, "big") & (zeros | ones) == ones
 
     def decode(self, raw: bytes) -> Step:
@@ -76,13 +80,23 @@ class Row:
 
 def _gather(value: int, mask: int) -> int:
     """The bits of a value that a mask selects, side by side."""
-    return sum(1 << n for n, bit in enumerate(_each_bit(mask)) if value & bit)
+    gathered = 0
+    for run, distance in _runs(mask):
+        gathered |= (value & run) >> distance
+    return gathered
 
 
 def _scatter(value: int, mask: int) -> int:
-    return sum(bit for n, bit in enumerate(_each_bit(mask)) if value >> n & 1)
+    scattered = 0
+    for run, distance in _runs(mask):
+        scattered |= value << distance & run
+    return scattered
 
 
 @cache
-def _each_bit(mask: int) -> tuple[int, ...]:
-    return tuple(1 << n for n in range(mask.bit_length()) if mask >> n & 1)
+def _runs(mask: int) -> list[tuple[int, int]]:
+    """Each run of ones in a mask, and how many zeros lie below it."""
+    runs: dict[int, int] = {}
+    for rank, place in enumerate(n for n in range(mask.bit_length()) if mask >> n & 1):
+        runs[place - rank] = runs.get(place - rank, 0) | 1 << place
+    return [(run, distance) for distance, run in runs.items()]

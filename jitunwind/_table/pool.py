@@ -92,7 +92,7 @@ class XdataPool:
         """The one that has this block's number, or the free one where it belongs."""
         slots = self._slots
         slot = int.from_bytes(block, "little") * _HASH_FACTOR % _HASH_PRIME % len(slots)
-        while slots[slot] != _FREE and self.read(slots[slot]) != block:
+        while (number := slots[slot]) != _FREE and self.read(number) != block:
             slot = (slot + 1) % len(slots)
         return slot
 

@@ -85,10 +85,13 @@ class SortedRows:
         pages = [self._matrix(each)[:, columns] for each in range(number, len(self._pages))]
         return np.concatenate(pages)[index - skipped :]
 
-    def insert(self, row: Sequence[int]) -> None:
+    def insert(self, row: list[int]) -> None:
         number, at = self._seek(row[0])
         page = self._pages[number]
-        page[at:at] = array("I", row)
+        if at == len(page):
+            page.fromlist(row)
+        else:
+            page[at:at] = array("I", row)
         self._length, self._first_indexes = self._length + 1, None
         if len(page) > _PAGE_ROWS * self._width:
             self._replace(number, self._matrix(number))

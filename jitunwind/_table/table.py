@@ -153,7 +153,7 @@ class FunctionTable:
         for index, block in enumerate(blocks):
             first, last, packed = start + block.start, start + block.end - 1, block.packed or 0
             xdata = 0 if packed else pool.acquire(padded[index])
-            self._rows.insert((first, packed, xdata, last, start, offset, kept))
+            self._rows.insert([first, packed, xdata, last, start, offset, kept])
         for journal in self._journals.values():
             journal.add(address)
 

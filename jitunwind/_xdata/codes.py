@@ -24,13 +24,17 @@ _SAFE_NEXT_PAIRS = frozenset((f"x{n}", f"x{n + 1}") for n in range(21, 28))
 
 @cache
 def _rows_starting(arch: Architecture, first: int) -> tuple[Row, ...]:
-    return tuple(row for row in arch.rows if row.matches(bytes([first])))
+    return tuple([row for row in arch.rows if first in row.first_bytes])
 
 
 @cache
 def _lengths(arch: Architecture) -> list[int]:
     """Of a code, by its first byte."""
-    return [next((row.length for row in _rows_starting(arch, first)), 1) for first in range(256)]
+    lengths = [1] * 256
+    for row in reversed(arch.rows):
+        for first in row.first_bytes:
+            lengths[first] = row.length
+    return lengths
 
 
 @lru_cache(maxsize=4096)
@@ -77,8 +81,8 @@ def code_for(arch: Architecture, step: Step, opsize: int) -> Code | None:
 
 def scan(arch: Architecture, data: bytes, index: int = 0) -> Iterator[Code]:
     """The codes from an index up to and including `end`, or to the end of the data."""
-    lengths = _lengths(arch)
-    while index < len(data):
+    lengths, end = _lengths(arch), len(data)
+    while index < end:
         code = decode_code(arch, data[index : (index := index + lengths[data[index]])])
         yield code
         if code.step.kind == "end":
@@ -99,16 +103,18 @@ def next_pair(arch: Architecture, anchor: Step) -> Step | None:
 
 def resolve(arch: Architecture, codes: Iterable[Code]) -> tuple[Code, ...]:
     """Give each `save_next` the step that it stands for."""
-    resolved: list[Code] = []
-    for code in reversed(list(codes)):
+    resolved, beside = list(codes), None
+    for index in range(len(resolved) - 1, -1, -1):
+        code = resolved[index]
         if code.step.kind == "next":
-            step = next_pair(arch, resolved[-1].step) if resolved else None
+            step = next_pair(arch, beside.step) if beside else None
             if step is None:
-                beside = resolved[-1] if resolved else "nothing"
-                raise UnwindError(f"save_next (e6) needs a register pair to follow, not {beside}")
-            code = Code(code.raw, code.name, code.opsize, step)
-        resolved.append(code)
-    return tuple(reversed(resolved))
+                raise UnwindError(
+                    f"save_next (e6) needs a register pair to follow, not {beside or 'nothing'}"
+                )
+            resolved[index] = code = Code(code.raw, code.name, code.opsize, step)
+        beside = code
+    return tuple(resolved)
 
 
 def shorten(arch: Architecture, codes: Sequence[Code]) -> tuple[Code, ...]:
@@ -132,4 +138,4 @@ def join(codes: Iterable[Code]) -> bytes:
 
 def extent(codes: Iterable[Code]) -> int:
     """The bytes of machine code that these codes stand for."""
-    return sum(code.opsize for code in codes)
+    return sum([code.opsize for code in codes])

@@ -2,7 +2,6 @@
 
 import struct
 from functools import lru_cache
-from itertools import takewhile
 from typing import NamedTuple
 
 from jitunwind._errors import UnwindError
@@ -77,7 +76,10 @@ def _sequence(arch: Architecture, pool: bytes, index: int) -> Codes:
 
 
 def _before_end_c(codes: Codes) -> Codes:
-    return tuple(takewhile(lambda code: code.step.kind != "end_c", codes))
+    for index, code in enumerate(codes):
+        if code.step.kind == "end_c":
+            return codes[:index]
+    return codes
 
 
 @lru_cache(maxsize=4096)
@@ -85,11 +87,11 @@ def _prologs(arch: Architecture, pool: bytes, is_phantom: int) -> tuple[Codes, C
     """The block's own prolog, its phantom one, and whether it is a fragment."""
     codes = _sequence(arch, pool, 0)
     own = () if is_phantom else _before_end_c(codes)
-    prolog, phantom = (
-        tuple(code for code in reversed(part) if code.step.kind not in ("end", "end_c"))
-        for part in (own, codes[len(own) :])
-    )
-    return prolog, phantom, len(own) < len(codes)
+    return _as_executed(own), _as_executed(codes[len(own) :]), len(own) < len(codes)
+
+
+def _as_executed(prolog: Codes) -> Codes:
+    return tuple([code for code in prolog[::-1] if code.step.kind not in ("end", "end_c")])
 
 
 @lru_cache(maxsize=4096)
