@@ -20,7 +20,8 @@ _PATTERNS = (
     "01010100sssssssssssssssssss.....",  # b.cond
     ".011010.sssssssssssssssssssrrrrr",  # cbz, cbnz
     ".011011......ssssssssssssssrrrrr",  # tbz, tbnz
-    "...10000...................rrrrr",  # adr, adrp
+    "00010000sssssssssssssssssssrrrrr",  # adr of a whole word
+    "...10000...................rrrrr",  # the others, and adrp
     "...100010.uuuuuuuuuuuurrrrrrrrrr",  # add, sub and cmp of a constant
     ".1.1001010.uuuuuuuuuuuuuuuurrrrr",  # movz and movk, in the low 32 bits
     "...100101..................rrrrr",  # the others, and movn
