@@ -9,7 +9,6 @@ from jitunwind._analysis import machine
 from jitunwind._analysis.values import Probed
 from jitunwind._emit.balance import check_balance, undoes_a_part
 from jitunwind._emit.checked import (
-    MOVES_SP,
     Checked,
     Line,
     check_harm,
@@ -82,13 +81,6 @@ def check_flow(context: Context, instruction: Instruction, follows_branch: bool 
     is_early_exit = follows_branch and context.rule.caller_sp == LEAF.caller_sp
     if instruction.flow in ("return", "computed") and not (context.in_epilog or is_early_exit):
         raise UnwindError(f"`{text}` leaves the function; call add_epilog before it")
-
-
-def check_first_of_body(prolog: Checked, following: bytes) -> None:
-    """Catch a prolog whose last allocation was given no code."""
-    instruction = prolog.context.arch.lift(following)
-    if "sp" in instruction.writes and instruction.flow == "next" and not prolog.context.sp_is_free:
-        raise UnwindError(f"`{instruction.text}` {MOVES_SP}", offset=prolog.length)
 
 
 def epilog_condition(

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from jitunwind._cache import SizedCache
 from jitunwind._emit import check, checked, plain
 from jitunwind._emit.check import named
-from jitunwind._emit.checked import Checked
+from jitunwind._emit.checked import MOVES_SP, Checked
 from jitunwind._emit.describe import end_code
 from jitunwind._emit.plain import Frame
 from jitunwind._errors import UnwindError
@@ -32,7 +32,10 @@ class UnwindCodes:
     One object, with its read-only `buffer`, is shared by all functions that have these codes.
     """
 
-    __slots__ = ("_checked", "buffer", "count", "frame", "last", "length", "machine_code", "scope")
+    __slots__ = (
+        *("scope", "buffer", "last", "ended", "count", "length"),
+        *("machine_code", "frame", "_checked"),
+    )
 
     def __init__(
         self,
@@ -48,16 +51,13 @@ class UnwindCodes:
         self.scope = scope
         self.buffer = buffer  # in execution order
         self.last = last
+        self.ended = last is not None and last.step.kind == "end"
         self.count = count
         self.length = length  # of the instructions that the codes stand for
         # What they were checked against, less an epilog's return. None if taken on trust.
         self.machine_code = machine_code
         self.frame = frame  # what is on the stack now, as long as every instruction has been plain
         self._checked = checked
-
-    @property
-    def ended(self) -> bool:
-        return self.last is not None and self.last.step.kind == "end"
 
     @property
     def checked(self) -> Checked:
@@ -204,6 +204,16 @@ def extend_by_inference(codes: UnwindCodes, written: bytes) -> UnwindCodes:
         raise UnwindError(error.cause, offset=codes.length) from None
     extended: UnwindCodes = cached[extend, codes, code.raw, written]
     return extended
+
+
+def check_first_of_body(prolog: UnwindCodes, following: bytes) -> None:
+    """Catch a prolog whose last allocation was given no code."""
+    arch = prolog.scope.arch
+    if arch.touches(following) & arch.bits["sp"]:
+        instruction = arch.lift(following)
+        moves_sp = "sp" in instruction.writes and instruction.flow == "next"
+        if moves_sp and not prolog.checked.context.sp_is_free:
+            raise UnwindError(f"`{instruction.text}` {MOVES_SP}", offset=prolog.length)
 
 
 def end_checked(epilog: UnwindCodes, following: bytes) -> UnwindCodes:

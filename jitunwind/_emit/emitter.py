@@ -1,7 +1,7 @@
 """What `UnwindInfo` needs from whatever produces the machine code."""
 
 from collections.abc import Sequence
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -56,6 +56,14 @@ def offset_in(emitter: Emitter[Mark], mark: Mark) -> int:
     return int(emitter.offset(mark))
 
 
+def bytes_in(emitter: Emitter[Any], start: int, end: int) -> bytes:
+    """As plain bytes, whatever kind of buffer the emitter gives."""
+    code: Any = emitter.read(start, end)
+    if code is None or isinstance(code, int | str):
+        raise UnwindError(f"the emitter's read must return bytes, not {type(code).__name__}")
+    return bytes(code)
+
+
 class CodeBuffer:
     """The `Emitter` for finished bytes. Its marks are byte offsets."""
 
@@ -91,7 +99,7 @@ class CodeBuffer:
         return True
 
     def read(self, start: int, end: int, /) -> bytes:
-        return bytes(self._bytes[start:end])
+        return b"" + self._bytes[start:end]  # quicker than calling `bytes`
 
     def cuts(self, start: int, end: int, /) -> Sequence[int]:
         return range(start + 2, end, 2)

@@ -3,7 +3,7 @@
 A JIT pays for these calls on every function, so each does little more than one cached step.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from operator import index
 from typing import Any
@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitunwind._emit import codes as steps
-from jitunwind._emit.check import check_first_of_body, epilog_condition
+from jitunwind._emit.check import epilog_condition
 from jitunwind._emit.codes import UnwindCodes, cached, extend
-from jitunwind._emit.emitter import CodeBuffer, Emitter, check_emitter, offset_in
+from jitunwind._emit.emitter import CodeBuffer, Emitter, bytes_in, check_emitter, offset_in
 from jitunwind._emit.final import Callees, Part, check_function
 from jitunwind._emit.listing import listing
 from jitunwind._emit.screen import is_harmless
@@ -24,6 +24,11 @@ from jitunwind._xdata.block import Block
 from jitunwind._xdata.encode import MAX_CODE_BYTES, BlockTemplate, FragmentCodes, plan, stamp
 
 _TWO_INSTRUCTIONS = 8
+_NO_CALLEES = Callees()
+_UNREADABLE = (
+    "the emitter's read gives no code here, but the check needs all of it: "
+    "keep the code until allocate, or pass check=False"
+)
 
 
 class UnwindFragmentInfo:
@@ -32,18 +37,17 @@ class UnwindFragmentInfo:
     An `UnwindInfo` starts with one for the whole function, and cuts any others from that.
     """
 
-    _has_cold_part = False
-    _checked_code = b""  # as of the last check of the whole function
-    _callees = Callees()
-
     def __init__(self, arch: Architecture, emitter: Emitter[Any], compact: bool, check: bool):
         self._arch, self._emitter, self._compact, self._check = arch, emitter, compact, check
-        # A CodeBuffer's marks are its offsets, and `index` says so at a fifth of the cost.
-        self._offset: Callable[[Any], int] = index
-        self._settle: Callable[[int, bool], None] | None = None
-        if type(emitter) is not CodeBuffer:
+        self._offset: Callable[[Any], int]
+        self._read: Callable[[int, int], bytes]
+        self._settle: Callable[[int, bool], None] | None
+        if type(emitter) is CodeBuffer:
+            # Its marks are its offsets, and `index` says so at a fifth of the cost.
+            self._offset, self._read, self._settle = index, emitter.read, None
+        else:
             check_emitter(emitter)
-            self._offset = partial(offset_in, emitter)
+            self._offset, self._read = partial(offset_in, emitter), partial(bytes_in, emitter)
             self._settle = getattr(emitter, "settle_from", None)
         self._start = self._end = self._mark = emitter.location()
         self._prolog: UnwindCodes = cached[steps.begin_prolog, arch]
@@ -58,7 +62,9 @@ class UnwindFragmentInfo:
         self._reserved_length = 0
         self._cut_from: UnwindFragmentInfo | None = None
         # These hold for all fragments that are cut from this one.
-        self._closed = self._has_reserved = False
+        self._closed = self._has_reserved = self._has_cold_part = False
+        self._checked_code = b""  # as of the last check of the whole function
+        self._callees = _NO_CALLEES
         self._handler = b""
         self._parts: list[UnwindFragmentInfo] | None = None  # the hot one, and the cold ones
 
@@ -69,8 +75,7 @@ class UnwindFragmentInfo:
             self._settle(self._at + codes.length, True)
         if self._check:
             at = self._at + codes.length
-            written = self._emitter.read(at, at + _TWO_INSTRUCTIONS)
-            written = written if type(written) is bytes else bytes(written)
+            written = self._read(at, at + _TWO_INSTRUCTIONS)
         try:
             self._open = cached[extend, codes, code if type(code) is bytes else _raw(code), written]
         except UnwindError as error:
@@ -122,7 +127,8 @@ class UnwindFragmentInfo:
         if cause := self._broken_plan(template, room, end - start, starts):
             raise UnwindError(cause, offset=start - origin)
         if self._check:
-            code = bytes(self._emitter.read(start, end))
+            if len(code := self._read(start, end)) < end - start:
+                raise UnwindError(_UNREADABLE, offset=start - origin + len(code))
             is_alone = whole is self and not (self._parts or self._callees.sp_changes)
             is_right = is_alone and is_harmless(code, self._prolog, self._epilogs, starts)
             if not (is_right or whole._checked_code.startswith(code, start - origin)):
@@ -176,7 +182,7 @@ class UnwindFragmentInfo:
         if not self._check:  # inference builds on the codes that were taken on trust
             prolog = self._replayed(self._prolog, self._start, None) if self._marks else None
             codes = self._replayed(codes, self._mark, prolog)
-        written = bytes(self._emitter.read(at, at + 4 * (MAX_CODE_BYTES + 1)))
+        written = self._read(at, at + 4 * (MAX_CODE_BYTES + 1))
         try:
             for instruction in self._arch.each_instruction(written):
                 codes = cached[steps.extend_by_inference, codes, instruction]
@@ -198,7 +204,7 @@ class UnwindFragmentInfo:
     ) -> UnwindCodes:
         """The same codes, checked against the emitter's present bytes."""
         at = self._offset(mark)
-        code = bytes(self._emitter.read(at, at + codes.length))
+        code = self._read(at, at + codes.length)
         return steps.replay(codes, prolog, code, at - self._origin(), mend=mend)
 
     def _so_far(self) -> tuple[UnwindCodes, list[UnwindCodes]]:
@@ -221,23 +227,21 @@ class UnwindFragmentInfo:
 
     def _finished(self, here: int) -> UnwindCodes:
         """The open prolog or epilog with its ending, given that the next part starts here."""
-        codes, read = self._open or self._require_open(), self._emitter.read
+        codes, read = self._open or self._require_open(), self._read
         self._at = start = self._offset(self._mark)
         end = start + codes.length
         try:
             if not self._marks:
-                if self._check and end < here:
+                if self._check and end < here and not (codes.frame and codes.frame.sp_is_free):
                     # An odd count, since an emitter may keep a branch long that is read exactly.
-                    following = bytes(read(end, end + 5))[:4]
-                    if self._arch.touches(following) & self._arch.bits["sp"]:
-                        check_first_of_body(codes.checked, following)
+                    steps.check_first_of_body(codes, read(end, end + 5)[:4])
             elif codes.ended:
                 pass
             elif self._check:
-                codes = cached[steps.end_checked, codes, bytes(read(end, end + 4))]
+                codes = cached[steps.end_checked, codes, read(end, end + 4)]
             elif self._arch.has_narrow_instructions:
-                last = bytes(read(end - codes.last.opsize, end)) if codes.last else b""
-                codes = cached[steps.end_on_trust, codes, last, bytes(read(end, end + 4))]
+                last = read(end - codes.last.opsize, end) if codes.last else b""
+                codes = cached[steps.end_on_trust, codes, last, read(end, end + 4)]
             else:
                 codes = cached[extend, codes, self._arch.end, None]
             if start + codes.length > here:
@@ -252,7 +256,7 @@ class UnwindFragmentInfo:
 
     def _condition_at(self, floor: int, here: int, condition: str | None) -> tuple[int, int]:
         def pending() -> tuple[int, ...]:
-            return self._arch.pending_conditions(self._emitter.read, floor, here) or ()
+            return self._arch.pending_conditions(self._read, floor, here) or ()
 
         try:
             return epilog_condition(self._arch, condition, pending if self._check else None)
@@ -273,7 +277,11 @@ class UnwindFragmentInfo:
 
     def _placed(self, error: UnwindError) -> UnwindError:
         """Move an error's offset from the open prolog or epilog to the function."""
-        return UnwindError(error.cause, offset=self._at - self._origin() + (error.offset or 0))
+        at = self._at + (error.offset or 0)
+        is_written = at < self._offset(self._emitter.location())
+        is_unreadable = self._check and is_written and not self._read(at, at + 1)
+        cause = _UNREADABLE if is_unreadable else error.cause
+        return UnwindError(cause, offset=at - self._origin())
 
     def _origin(self) -> int:
         return self._offset((self._cut_from or self)._start)
@@ -282,7 +290,7 @@ class UnwindFragmentInfo:
 
     def _shape(self) -> FragmentCodes:
         prolog, epilogs = self._so_far()
-        return _shape_of(prolog, epilogs, self._compact, self._phantoms)
+        return _shape_of(prolog, self._compact, self._phantoms, False, False, *epilogs)
 
     def _plan(self) -> tuple[BlockTemplate, int]:
         """The form of the block, and the length that it was chosen for."""
@@ -318,10 +326,10 @@ class UnwindFragmentInfo:
         if length <= 0 or length % unit:
             return f"the fragment shrank to {length} bytes, which no block can describe"
         used = 0 if self._phantoms else self._prolog.length
-        for epilog, at in zip(self._epilogs, starts, strict=True):
+        for number, at in enumerate(starts):
             if at < used or at % unit:
                 return f"the epilog at {at:#x} has moved into the prolog or epilog before it"
-            used = at + epilog.length
+            used = at + self._epilogs[number].length
         if used > length:
             return "a prolog or an epilog shrank after its codes were added"
         if starts and not template.scopes and used != length:
@@ -336,7 +344,7 @@ class UnwindFragmentInfo:
             if emitter.is_final(each._start, each._end):
                 start, end = offset(each._start), offset(each._end)
                 starts = [offset(mark) - start for mark in each._marks]
-                code = bytes(emitter.read(start, end))
+                code = self._read(start, end)
                 parts[each] = Part(start, code, each._phantoms > 0, each._epilogs, starts)
         check_function(self._prolog, list(parts.values()), origin, self._callees)
         self._checked_code = parts[self].code
@@ -349,20 +357,17 @@ def _raw(code: object) -> bytes:
 
 
 def _shape_of(
-    prolog: UnwindCodes, epilogs: Iterable[UnwindCodes], compact: bool, phantoms: int
-) -> FragmentCodes:
-    spelled = tuple([(each.buffer.tobytes(), each.scope.condition) for each in epilogs])
-    arch, codes = prolog.scope.arch, prolog.buffer.tobytes()
-    return FragmentCodes(arch, compact, codes, phantoms, spelled, key_a=prolog.signs_with_key_a)
-
-
-def _template(
     prolog: UnwindCodes,
     compact: bool,
     phantoms: int,
     at_end: bool,
-    packs: bool,
+    packable: bool,
     *epilogs: UnwindCodes,
-) -> BlockTemplate:
-    shape = _shape_of(prolog, epilogs, compact, phantoms)
-    return plan(shape._replace(ends_in_epilog=at_end, packable=packs))
+) -> FragmentCodes:
+    spelled = tuple([(each.buffer.tobytes(), each.scope.condition) for each in epilogs])
+    arch, codes, key_a = prolog.scope.arch, prolog.buffer.tobytes(), prolog.signs_with_key_a
+    return FragmentCodes(arch, compact, codes, phantoms, spelled, at_end, packable, key_a)
+
+
+def _template(*shape: Any) -> BlockTemplate:
+    return plan(_shape_of(*shape))

@@ -139,8 +139,9 @@ class UnwindInfo:
 
         From here on, distances in the emitter may shrink but not grow.
         """
-        fragments = self._planned("reserve")
-        sizes = [*map(UnwindFragmentInfo.reserve, fragments)]
+        fragments, sizes = self._planned("reserve"), []
+        for fragment in fragments:
+            sizes.append(fragment.reserve())
         self._fragments = fragments
         return sizes
 
@@ -149,8 +150,9 @@ class UnwindInfo:
 
         With the check on, the final bytes of the whole function must agree with them.
         """
-        fragments = self._planned("allocate")
-        blocks = [*map(UnwindFragmentInfo.allocate, fragments)]
+        fragments, blocks = self._planned("allocate"), []
+        for fragment in fragments:
+            blocks.append(fragment.allocate())
         self._fragments = fragments
         return blocks
 

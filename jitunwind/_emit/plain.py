@@ -5,6 +5,7 @@ prolog saves each register once, inside its frame, and a plain epilog undoes tha
 Nothing is refused here: None hands the question to the general check.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 from jitunwind._emit.describe import NOP, Context
@@ -51,8 +52,13 @@ def step_of(arch: Architecture, written: bytes, in_epilog: bool) -> Step | None:
         return None
     if _is_idle(arch, instruction):
         return NOP
-    step = Context(arch, Rule(Address(arch.chain, 0), {}), in_epilog).own_step(instruction)
+    step = _any_frame(arch, in_epilog).own_step(instruction)
     return step if step != NOP and step and not step.scalable else None
+
+
+@cache
+def _any_frame(arch: Architecture, in_epilog: bool) -> Context:
+    return Context(arch, Rule(Address(arch.chain, 0), {}), in_epilog)
 
 
 def _is_idle(arch: Architecture, instruction: Instruction) -> bool:

@@ -172,7 +172,7 @@ def _template(key: tuple[FrameShape, bool, int, bool, bool]) -> _Template:
     except UnwindError:
         return _NEEDS_SPLIT
     block = stamp(arch, form, 0, 0, [0] * count, b"")
-    first_scope = 1 + len(form.extension) if form.scopes else 0
+    first_scope = 1 + bool(form.extension) if form.scopes else 0
     return _Template(block.xdata or b"", block.packed or 0, first_scope)
 
 

@@ -1,8 +1,9 @@
 """The finished unwind info of one fragment."""
 
 from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 from jitunwind._errors import UnwindError, integer
 from jitunwind._isa import Architecture, architecture
@@ -70,19 +71,17 @@ def block_list(blocks: Iterable[Block]) -> list[Block]:
     return listed
 
 
-_set_arch, _set_start, _set_end, _set_xdata, _set_packed = (
-    vars(Block)[field.name].__set__ for field in fields(Block)
-)
+class _Draft:
+    """Laid out like a `Block`, but not frozen."""
+
+    __slots__ = Block.__slots__
 
 
 def unchecked_block(
     arch: str, start: int, end: int, xdata: bytes | None, packed: int | None
 ) -> Block:
-    """For the encoder's own results, at a third of the cost of the checked constructor."""
-    block = object.__new__(Block)
-    _set_arch(block, arch)
-    _set_start(block, start)
-    _set_end(block, end)
-    _set_xdata(block, xdata)
-    _set_packed(block, packed)
-    return block
+    """For the encoder's own results, at a fraction of the cost of the checked constructor."""
+    block: Any = _Draft()
+    block.arch, block.start, block.end, block.xdata, block.packed = arch, start, end, xdata, packed
+    block.__class__ = Block
+    return block  # type: ignore[no-any-return]

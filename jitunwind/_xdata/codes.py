@@ -117,19 +117,18 @@ def resolve(arch: Architecture, codes: Iterable[Code]) -> tuple[Code, ...]:
     return tuple(resolved)
 
 
-def shorten(arch: Architecture, codes: Sequence[Code]) -> tuple[Code, ...]:
+def shorten(arch: Architecture, codes: Sequence[Code]) -> list[Code]:
     """The shortest safe spelling of each code of a resolved sequence."""
-    short: list[Code] = []
-    for code, anchor in zip(codes, [*codes[1:], None], strict=False):
-        raw, _, opsize, step = code
+    short = list(codes)
+    for index, (raw, _, opsize, step) in enumerate(codes):
         if len(raw) == 1:
-            short.append(code)
-        elif anchor and step.registers in _SAFE_NEXT_PAIRS and next_pair(arch, anchor.step) == step:
-            short.append(Code(b"\xe6", "save_next", opsize, step))
-        else:
-            other = code_for(arch, step, opsize) or code
-            short.append(other if len(other.raw) < len(raw) else code)
-    return tuple(short)
+            continue
+        may_be_next = step.registers in _SAFE_NEXT_PAIRS and index + 1 < len(codes)
+        if may_be_next and next_pair(arch, codes[index + 1].step) == step:
+            short[index] = Code(b"\xe6", "save_next", opsize, step)
+        elif (other := code_for(arch, step, opsize)) and len(other.raw) < len(raw):
+            short[index] = other
+    return short
 
 
 def join(codes: Iterable[Code]) -> bytes:

@@ -2,20 +2,19 @@
 
 import struct
 from collections.abc import Sequence
-from functools import lru_cache
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from jitunwind._errors import UnwindError
 from jitunwind._isa import Architecture, fields
 from jitunwind._isa.steps import ALWAYS
 from jitunwind._xdata.block import Block, unchecked_block
-from jitunwind._xdata.codes import END_C, KEY_A_MARK, join, resolve, scan
+from jitunwind._xdata.codes import END_C, KEY_A_MARK, join, resolve, scan, shorten
 from jitunwind._xdata.merge import Pool, compact_merges, merge_like_coreclr
 from jitunwind._xdata.packed import pack
 
 MAX_CODE_BYTES = 4 * fields.EXTENDED_WORDS.limit
 MAX_EPILOGS = fields.EXTENDED_EPILOGS.limit
-MAX_CACHED_EPILOGS = 32
 _WORD = struct.Struct("<I").pack
 _HAS_HANDLER = fields.HAS_HANDLER.put(1)
 _PACKED_LENGTH = fields.PACKED_LENGTH.shift
@@ -34,11 +33,12 @@ class FragmentCodes(NamedTuple):
     key_a: bool = False  # the prolog signs lr with key A
 
 
-class BlockTemplate(NamedTuple):
+@dataclass(slots=True)
+class BlockTemplate:
     """A packed word or an `.xdata` block, with every length and offset still zero."""
 
     header: int
-    extension: tuple[int, ...] = ()
+    extension: bytes = b""
     scopes: tuple[int, ...] = ()
     codes: bytes = b""  # empty in a packed word
     size: int = 0  # without a handler
@@ -46,30 +46,26 @@ class BlockTemplate(NamedTuple):
 
 def plan(shape: FragmentCodes) -> BlockTemplate:
     """The form of a fragment, or an error if a field would overflow."""
-    return _plan(shape) if len(shape.epilogs) > MAX_CACHED_EPILOGS else _cached_plan(shape)
-
-
-def _plan(shape: FragmentCodes) -> BlockTemplate:
     arch = shape.arch
     if len(shape.epilogs) > MAX_EPILOGS:
         raise UnwindError(f"a fragment holds at most {MAX_EPILOGS:,} epilogs")
     implicit_epilog = shape.ends_in_epilog and [when for _, when in shape.epilogs] == [ALWAYS]
-    backwards = list(scan(arch, shape.prolog))[::-1]
-    epilogs = list(dict.fromkeys(codes for codes, _ in shape.epilogs))
+    backwards = resolve(arch, [*scan(arch, shape.prolog)][::-1])
+    epilogs = [*dict(shape.epilogs)]
 
     may_pack = shape.compact and shape.packable and not (shape.phantoms or shape.key_a)
     if may_pack and (implicit_epilog or not epilogs):
         epilog = resolve(arch, scan(arch, b"".join(epilogs)))
-        if word := pack(arch, resolve(arch, backwards)[::-1], epilog):
+        if word := pack(arch, backwards[::-1], epilog):
             return BlockTemplate(word)
 
     # CoreCLR adds an end_c each time it hands the prolog on, where one would do.
     marks = 0 if arch.phantom_bit.bits else shape.phantoms
-    prolog = join(backwards) + arch.end
-    pools = [merge_like_coreclr(END_C * marks + prolog, epilogs)]
+    pools = [merge_like_coreclr(END_C * marks + join(backwards) + arch.end, epilogs)]
     if shape.compact:
         # CoreCLR's pool stays in the running, so this layout is never the larger one.
-        pools[:0] = compact_merges(arch, END_C * min(marks, 1) + prolog, epilogs)
+        prolog = END_C * (marks > 0) + join(shorten(arch, backwards))
+        pools[:0] = compact_merges(arch, prolog, epilogs)
     if shape.key_a:
         pools = [
             Pool(codes + arch.end * (~len(codes) % 4) + KEY_A_MARK[1:], at) for codes, at in pools
@@ -81,9 +77,6 @@ def _plan(shape: FragmentCodes) -> BlockTemplate:
             f"bytes, with every epilog starting in the first {arch.scope_index.limit + 1:,})"
         )
     return min(forms, key=lambda form: form.size)
-
-
-_cached_plan = lru_cache(maxsize=4096)(_plan)
 
 
 def _fits(arch: Architecture, pool: Pool) -> bool:
@@ -114,9 +107,9 @@ def _lay_out(shape: FragmentCodes, pool: Pool, implicit_epilog: bool) -> BlockTe
     size = 4 + 4 * count + len(codes)
     if extended:
         extension = fields.EXTENDED_EPILOGS.put(count) | fields.EXTENDED_WORDS.put(words)
-        return BlockTemplate(header, (extension,), scopes, codes, size + 4)
+        return BlockTemplate(header, _WORD(extension), scopes, codes, size + 4)
     header |= arch.epilog_count.put(count) | arch.code_words.put(words)
-    return BlockTemplate(header, (), scopes, codes, size)
+    return BlockTemplate(header, b"", scopes, codes, size)
 
 
 def stamp(
@@ -129,13 +122,10 @@ def stamp(
 ) -> Block:
     """The final block, given where its epilogs start. `handler` is its address and padded data."""
     unit = arch.unit
-    header, extension, scopes, codes, _ = form
     length = (end - start) // unit
-    if not codes:
-        return unchecked_block(arch.name, start, end, None, header | length << _PACKED_LENGTH)
-    xdata = bytearray(_WORD(header | length | (_HAS_HANDLER if handler else 0)))
-    if extension:
-        xdata += _WORD(*extension)
-    for index, scope in enumerate(scopes):
-        xdata += _WORD(scope | epilogs[index] // unit)
-    return unchecked_block(arch.name, start, end, b"".join((xdata, codes, handler)), None)
+    if not form.codes:
+        return unchecked_block(arch.name, start, end, None, form.header | length << _PACKED_LENGTH)
+    pieces = [_WORD(form.header | length | (_HAS_HANDLER if handler else 0)), form.extension]
+    for index, scope in enumerate(form.scopes):
+        pieces.append(_WORD(scope | epilogs[index] // unit))
+    return unchecked_block(arch.name, start, end, b"".join(pieces) + form.codes + handler, None)

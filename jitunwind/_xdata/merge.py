@@ -25,23 +25,27 @@ def merge_like_coreclr(prolog: bytes, epilogs: Sequence[bytes]) -> Pool:
     owners = [(prolog, len(codes))]
     indexes = {}
     for epilog in epilogs:
-        end = next((end for owner, end in owners if owner.endswith(epilog)), None)
-        if end is None:
+        for owner, end in owners:
+            if owner.endswith(epilog):
+                indexes[epilog] = end - len(epilog)
+                break
+        else:
+            indexes[epilog] = len(codes)
             codes += epilog
-            end = len(codes)
-            owners.append((epilog, end))
-        indexes[epilog] = end - len(epilog)
+            owners.append((epilog, len(codes)))
     return Pool(codes, indexes)
 
 
 def compact_merges(arch: Architecture, prolog: bytes, epilogs: Sequence[bytes]) -> Iterator[Pool]:
-    """Ways to merge the shortest spelling of each sequence, for the caller to choose from."""
+    """Ways to merge the shortest spelling of each sequence, for the caller to choose from.
+
+    The prolog comes in that spelling, and without its end.
+    """
     short = {epilog: _shortest_epilog(arch, epilog) for epilog in epilogs}
     longest_first = sorted(dict.fromkeys(short.values()), key=len, reverse=True)
-    body = join(shorten(arch, resolve(arch, scan(arch, prolog))))[:-1]
     # In a Thumb prolog the three end codes mean the same, so it can borrow an epilog's.
     for end in dict.fromkeys([arch.end, *(epilog[-1:] for epilog in longest_first)]):
-        codes = body + end
+        codes = prolog + end
         for epilog in longest_first:
             if epilog not in codes:
                 codes += epilog

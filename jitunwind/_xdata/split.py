@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from jitunwind._errors import UnwindError
@@ -21,6 +21,7 @@ class Splitter(Generic[Place]):
     places: Sequence[Place]
     offset_of: Callable[[Place], int]
     is_boundary: Callable[[int, int], bool]  # of an offset, given an earlier one that is
+    _overflows: dict[FragmentCodes, bool] = field(default_factory=dict, init=False)
 
     def cuts(self, max_size: int) -> Iterator[Place]:
         """A fragment exceeds `max_size` only where no cut is allowed within it."""
@@ -43,11 +44,10 @@ class Splitter(Generic[Place]):
         distinct: dict[tuple[bytes, int], int] = {}
 
         def overflows(count: int) -> bool:
-            try:
-                plan(self.shape._replace(phantoms=phantoms, epilogs=(*distinct,)[: count + 1]))
-            except UnwindError:
-                return True
-            return False
+            shape = self.shape._replace(phantoms=phantoms, epilogs=(*distinct,)[: count + 1])
+            if shape not in self._overflows:  # most fragments of a function are alike
+                self._overflows[shape] = not _has_form(shape)
+            return self._overflows[shape]
 
         for index in range(first, last):
             if (epilog := self.shape.epilogs[index - 1]) not in distinct:
@@ -78,3 +78,11 @@ class Splitter(Generic[Place]):
         _, previous_end = self.spans[bisect_left(self.spans, (offset,)) - 1]
         floor = max(start, previous_end)
         return floor <= offset < self.end and self.is_boundary(floor, offset)
+
+
+def _has_form(shape: FragmentCodes) -> bool:
+    try:
+        plan(shape)
+    except UnwindError:
+        return False
+    return True

@@ -135,6 +135,24 @@ def test_check_must_be_said():
         ju.UnwindInfo("arm64", ju.CodeBuffer(), check=None)
 
 
+@pytest.mark.parametrize("nothing", [b"", None])
+@pytest.mark.parametrize("script", ["nop", "sub sp, sp, #16 => 01", "epilog\nret"])
+def test_the_check_needs_an_emitter_that_gives_its_code_back(script, nothing):
+    class WriteOnly(ju.CodeBuffer):
+        def read(self, start, end):
+            return nothing
+
+    def blocks(code, check):
+        info = ju.UnwindInfo("arm64", code, check=check)
+        play(info, code, "arm64", script)
+        info.close()
+        return info.allocate()
+
+    with pytest.raises(ju.UnwindError, match="the emitter's read"):
+        blocks(WriteOnly(), True)
+    assert blocks(WriteOnly(), False) == blocks(ju.CodeBuffer(), True)
+
+
 @pytest.mark.parametrize("number", [np.uint8, np.int64])
 def test_numpy_integers_are_integers(number):
     assert arm64.save_regp(number(19), number(16)).hex() == "c802"
