@@ -14,7 +14,7 @@ from jitunwind._verify.report import Finding
 from jitunwind._xdata.block import Block
 from jitunwind._xdata.packed import hazard
 from jitunwind._xdata.record import Record
-from jitunwind._xdata.rules import Rules
+from jitunwind._xdata.rules import BlockRules
 
 _NO_RECORD = Record(0, (), (), ())
 
@@ -32,7 +32,7 @@ class TableEntry:
         except UnwindError as error:
             self.record = _NO_RECORD
             self.findings.append(Finding("wrong", 0, error.cause))
-        self.rules = Rules(program.arch, self.record)
+        self.rules = BlockRules(program.arch, self.record)
         if not self.findings and (cause := self._bad_extent(program)):
             self.findings.append(Finding("wrong", 0, cause))
         self.usable = not self.findings

@@ -11,7 +11,7 @@ from jitunwind._isa.steps import Code
 from jitunwind._walk.loads import Plan, plan_for, unknown_frame
 from jitunwind._xdata.block import decoded
 from jitunwind._xdata.record import Record
-from jitunwind._xdata.rules import FoldedRule, Rules, Span
+from jitunwind._xdata.rules import BlockRules, FoldedRule, Span
 
 Part = Literal["prolog", "body", "epilog", "leaf", "outside"]
 
@@ -31,8 +31,8 @@ class Site(NamedTuple):
 @lru_cache(maxsize=1024)
 def _rules(
     arch: Architecture, packed: int | None, xdata: bytes | None, vector_length: int
-) -> Rules:
-    return Rules(arch, decoded(arch, packed, xdata), vector_length)
+) -> BlockRules:
+    return BlockRules(arch, decoded(arch, packed, xdata), vector_length)
 
 
 @lru_cache(maxsize=16384)
@@ -61,7 +61,7 @@ def site_at(
     return site
 
 
-def _call_before(rules: Rules, offset: int) -> Span:
+def _call_before(rules: BlockRules, offset: int) -> Span:
     """A callee is unwound to the sp that it was entered with, so its call counts as not yet run.
 
     That matters where the call has a code of its own, as MSVC gives its cookie helpers.
@@ -72,7 +72,7 @@ def _call_before(rules: Rules, offset: int) -> Span:
         return rules.at(offset - 4)  # that was the second half of a wide Thumb call
 
 
-def _site(rules: Rules, part: Part, rule: FoldedRule) -> Site:
+def _site(rules: BlockRules, part: Part, rule: FoldedRule) -> Site:
     record = rules.record
     plan = plan_for(rules.arch, rule)
     if rule.special and isinstance(plan, Plan) and _goes_past_custom_code(record):

@@ -74,7 +74,7 @@ def fold(
     return FoldedRule(sp, saved, key, tuple(special), scalable, tuple(reads))
 
 
-class Rules:
+class BlockRules:
     """The rules of one block. `vector_length` is SVE's, in bytes."""
 
     def __init__(
