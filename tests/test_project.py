@@ -30,8 +30,9 @@ LAYERS = [
     {"_analysis"},
     {"_cfi"},
     {"_xdata"},
+    {"_rules"},
     {"_isa"},
-    {"_rules", "_cache", "_errors"},
+    {"_cache", "_errors"},
 ]
 PUBLIC_MODULES = [
     "jitunwind",
