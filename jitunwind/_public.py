@@ -1,6 +1,7 @@
 """The names that `jitunwind` itself offers."""
 
 from jitunwind import arm, arm64
+from jitunwind._analysis.rules import analyze
 from jitunwind._dump import dump
 from jitunwind._emit.emitter import CodeBuffer, Emitter
 from jitunwind._emit.fragment import UnwindFragmentInfo
@@ -10,6 +11,7 @@ from jitunwind._frames.builder import FrameLayout, build_frame
 from jitunwind._frames.shape import FrameShape
 from jitunwind._infer import infer
 from jitunwind._isa.steps import Code, Step
+from jitunwind._rules import Rule, Rules
 from jitunwind._table.table import Entry, FunctionTable
 from jitunwind._verify import verify
 from jitunwind._verify.report import Finding, Report
@@ -31,10 +33,13 @@ __all__ = [
     "FunctionTable",
     "Record",
     "Report",
+    "Rule",
+    "Rules",
     "Step",
     "UnwindError",
     "UnwindFragmentInfo",
     "UnwindInfo",
+    "analyze",
     "arm",
     "arm64",
     "build_frame",

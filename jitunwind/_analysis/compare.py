@@ -6,8 +6,7 @@ from typing import NamedTuple
 from jitunwind._analysis.state import State
 from jitunwind._analysis.values import Signed, Stack, Vague, Value
 from jitunwind._errors import assert_never
-from jitunwind._isa.steps import VL_EIGHTH
-from jitunwind._rules import Address, InRegister, Location, Rule, Undefined
+from jitunwind._rules import Address, Location, Rule
 
 
 class Mismatch(NamedTuple):
@@ -26,13 +25,12 @@ class Mismatch(NamedTuple):
 def mismatches(state: State, rule: Rule) -> tuple[Mismatch, ...]:
     """Empty if the rule is right. Certain ones come first."""
     if locate(state, rule.caller_sp) != 0:
-        where, found = _describe_slot(state, 0, rule.caller_sp), f"at {describe(rule.caller_sp)}"
+        where, found = _describe_slot(state, 0, rule.caller_sp), f"at {rule.caller_sp}"
         return (Mismatch("sp", where, found, _is_settled(state, rule.caller_sp)),)
     arch, facts, saved = state.arch, state.facts, rule.saved
     wrong = []
     for name in arch.preserved:
-        location = saved.get(name)
-        value = facts.get(name if location is None else _holder(state, location))  # type: ignore[arg-type]
+        value = facts.get(_holder(state, saved[name]) if name in saved else name)  # type: ignore[arg-type]
         if value != (name,) or (rule.key and name == arch.link):
             wrong += _mismatch(state, rule, name)
     return tuple(sorted(wrong, key=lambda each: (not each.is_certain, each.register)))
@@ -53,18 +51,18 @@ def _holder(state: State, location: Location) -> str | int | None:
     match location:
         case Address():
             return locate(state, location)
-        case InRegister():
-            return location.name
-        case Undefined():
-            return None
+        case int() | str() | None:
+            return location
         case _:
             assert_never(location)
 
 
 def _mismatch(state: State, rule: Rule, name: str) -> list[Mismatch]:
-    location = rule.saved.get(name, InRegister(name))
-    if isinstance(location, Undefined):
+    location = rule.saved.get(name, name)
+    if location is None:
         return []
+    if isinstance(location, int):
+        location = Address(rule.caller_sp.base, rule.caller_sp.offset + location)
     holder = _holder(state, location)
     value = None if holder is None else state.facts.get(holder)
     if state.owner(value) == name:
@@ -76,14 +74,14 @@ def _mismatch(state: State, rule: Rule, name: str) -> list[Mismatch]:
     is_certain = value is not Vague.UNSURE
     like = rule.caller_sp
     if isinstance(location, Address):
-        found, like = f"saved at {describe(location)}", location
+        found, like = f"saved at {location}", location
         # What was saved while sp varied is in no known slot, and may be just where the rule says.
         may_be_there = holder is None and not set(state.holders(name)) & set(state.slots)
         is_certain = (
             is_certain and _is_settled(state, location) and not (may_be_there and state.sp is None)
         )
     else:
-        found = f"{'still ' * (location.name == name)}in {location.name}"
+        found = f"{'still ' * (location == name)}in {location}"
     holders = sorted(state.holders(name), key=lambda key: key != name)
     if not holders:
         where = "overwritten, and saved nowhere" if is_certain else "not known to be anywhere"
@@ -104,12 +102,6 @@ def _is_settled(state: State, address: Address) -> bool:
 def _describe_slot(state: State, slot: int, like: Address) -> str:
     for base in (like.base, "sp"):
         if (offset := locate(state, Address(base, 0))) is not None:
-            return f"at {describe(Address(base, slot - offset))}"
+            return f"at {Address(base, slot - offset)}"
     distance = "a varying" if state.facts["sp"] is Vague.VARYING else "an unknown"
     return f"at {distance} distance from sp"
-
-
-def describe(address: Address) -> str:
-    base = address.base if isinstance(address.base, str) else f"[{describe(address.base)}]"
-    eighths, rest = divmod(address.offset + VL_EIGHTH // 2, VL_EIGHTH)
-    return f"{base}{rest - VL_EIGHTH // 2:+}" + (f"{eighths:+}*vl/8" if eighths else "")

@@ -4,9 +4,10 @@ from bisect import bisect_right
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from jitunwind._errors import UnwindError, integer
+from jitunwind._errors import UnwindError
 from jitunwind._isa import Architecture
 from jitunwind._isa.instruction import Instruction
+from jitunwind._rules.premises import checked_helper_calls
 
 
 class Segment(NamedTuple):
@@ -75,12 +76,7 @@ def single_function(
     arch: Architecture, code: bytes, helper_calls: Mapping[int, int] | None
 ) -> Program:
     """The program of one function, from a user's arguments."""
-    if not isinstance(helper_calls, Mapping | None):
-        raise UnwindError("helper_calls must map the offsets of calls to numbers of bytes")
-    calls = {
-        integer(offset, "an offset in helper_calls"): integer(change, "a value of helper_calls")
-        for offset, change in (helper_calls or {}).items()
-    }
+    calls = checked_helper_calls(helper_calls)
     return Program(arch, [Segment(0, code_bytes(code))], partial=True, helper_calls=calls)
 
 

@@ -15,7 +15,8 @@ from jitunwind._analysis.values import (
     is_on_stack,
 )
 from jitunwind._isa import Architecture
-from jitunwind._rules import Address, InRegister, Location, Rule, Undefined
+from jitunwind._rules import Address, Location, Rule
+from jitunwind._rules.rule import Saved
 
 # By a register's name, or by a slot's offset from the caller's sp. What is absent holds something
 # else on some path. Only sp is never absent.
@@ -86,20 +87,23 @@ class State:
 
     @cached_property
     def rule(self) -> Rule | None:
-        """One rule that recovers the caller from this state. None if its sp is lost."""
-        base = next((key for key in self.holders("sp") if isinstance(key, str)), None)
-        if base is None:
+        """One rule that recovers the caller from this state, unless anything is lost."""
+        arch, base = self.arch, self._anchor()
+        if base is None or self.lost:
             return None
-        depth = -cast(Stack, self.facts[base]).offset
-        saved: dict[str, Location] = {}
-        for name in sorted(self.arch.preserved):
-            holder = next(iter(self.holders(name)), None)
-            if isinstance(holder, int):
-                saved[name] = Address(base, depth + holder)
-            elif holder != name:
-                saved[name] = Undefined() if holder is None else InRegister(holder)
-        link = self.facts.get(next(iter(self.holders(self.arch.link)), ""))
-        return Rule(Address(base, depth), saved, link.key if isinstance(link, Signed) else None)
+        places = {name: self.holders(name)[:1] for name in arch.bits if name in arch.preserved}
+        saved = Saved({name: place for name, (place,) in places.items() if place != name})
+        link = self.facts[places[arch.link][0]]
+        key = link.key if isinstance(link, Signed) else None
+        depth = None if base == "sp" or self.sp is None else -self.sp
+        return Rule(Address(base, -cast(Stack, self.facts[base]).offset), saved, key, depth)
+
+    def _anchor(self) -> str | None:
+        """The register to count from. One that links the frames stays while sp moves."""
+        chain = self.arch.chain
+        if type(at := self.facts.get(chain)) is Stack and self.facts.get(at.offset) == (chain,):
+            return chain
+        return next((key for key in self.holders("sp") if isinstance(key, str)), None)
 
 
 def state_of(arch: Architecture, facts: Facts) -> State:
@@ -122,11 +126,11 @@ def state_under(arch: Architecture, rule: Rule, sp: int) -> State:
     `sp` is its offset from the caller's. That counts only if the rule finds anything through it.
     """
     base, depth = rule.caller_sp
-    facts: Facts = {"sp": Vague.VARYING}
+    facts: Facts = {"sp": Vague.VARYING if rule.depth is None else Stack(-rule.depth)}
 
-    def put(place: str | Location, value: Value) -> None:
-        if isinstance(place, str | InRegister):
-            facts[place if isinstance(place, str) else place.name] = value
+    def put(place: Location, value: Value) -> None:
+        if isinstance(place, str | int):
+            facts[place] = value
         elif isinstance(place, Address) and place.base == base:
             facts[place.offset - depth] = value
         elif isinstance(place, Address) and place.base == "sp":

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 from jitunwind._cfi import encoding as dw
 from jitunwind._errors import assert_never
 from jitunwind._isa import Architecture
-from jitunwind._rules import Address, InRegister, Key, Location, Rule, Undefined
+from jitunwind._rules import Address, Key, Location, Rule
 
 
 @dataclass(slots=True, eq=False)
@@ -107,9 +107,11 @@ def _save(arch: Architecture, column: int, location: Location, cfa: Address) -> 
     match location:
         case Address():
             return _save_in_slot(arch, column, location, cfa)
-        case InRegister():
-            return dw.REGISTER + dw.uleb(column) + dw.uleb(arch.dwarf_columns[location.name])
-        case Undefined():
+        case int():
+            return _save_in_slot(arch, column, Address(cfa.base, cfa.offset + location), cfa)
+        case str():
+            return dw.REGISTER + dw.uleb(column) + dw.uleb(arch.dwarf_columns[location])
+        case None:
             return dw.UNDEFINED + dw.uleb(column)
         case _:
             assert_never(location)

@@ -30,6 +30,7 @@ class Architecture:
     preserved: frozenset[str]  # what a caller gets back, the return address included
     link: str
     result: str
+    signs: bool  # it can sign a return address
     chain: str  # points at its own saved value, which links the frames
     frame_pointers: frozenset[str]
     probe: tuple[str, int]  # the register that __chkstk takes, and what it multiplies it by
@@ -53,7 +54,7 @@ class Architecture:
     scope_index: Field
 
     def __post_init__(self) -> None:
-        _EXISTING[self.name] = self
+        _EXISTING.setdefault(self.name, self)  # later ones only have other conventions
 
     def __reduce__(self) -> tuple[object, tuple[str]]:
         """Architectures are compared by identity, so a copy or a pickle finds the same one."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import lru_cache
 
-from jitunwind._analysis.compare import Mismatch, describe, locate, mismatches
+from jitunwind._analysis.compare import Mismatch, locate, mismatches
 from jitunwind._analysis.function import Guess
 from jitunwind._analysis.machine import after_call
 from jitunwind._analysis.paths import Arrival, Exit, Paths
@@ -45,7 +45,7 @@ def _faults(state: State, rule: FoldedRule) -> tuple[Mismatch, ...]:
         return found
     needed = [rule.saved.get(name) for name in state.arch.preserved]
     strays = (at for at in rule.reads if (locate(state, at) or 0) > 0 and at not in needed)
-    return tuple(Mismatch("", "in the frame", f"at {describe(at)}", True) for at in strays)
+    return tuple(Mismatch("", "in the frame", f"at {at}", True) for at in strays)
 
 
 class Diagnosis:

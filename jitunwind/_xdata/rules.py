@@ -27,6 +27,9 @@ class FoldedRule(Rule):
     scalable: bool = False  # it holds only for the vector length that it was folded with
     reads: tuple[Address, ...] = ()  # every slot that an unwinder loads, needed or not
 
+    # Equal ones are shared, and identity is quicker.
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
 
 class Span(NamedTuple):
     """A stretch of a block that has one rule: one coded instruction, or a part of the body."""
@@ -71,7 +74,7 @@ def fold(
                 raise UnwindError("save_next (e6) needs a register pair to follow")
             case _:
                 assert_never(step.kind)
-    return FoldedRule(sp, saved, key, tuple(special), scalable, tuple(reads))
+    return FoldedRule(sp, saved, key, None, tuple(special), scalable, tuple(reads))
 
 
 class BlockRules:

@@ -7,7 +7,7 @@ from jitunwind._analysis.function import Analysis
 from jitunwind._analysis.program import Program, Segment
 from jitunwind._analysis.state import entry_state
 from jitunwind._isa import ARM64
-from jitunwind._rules import Address, InRegister
+from jitunwind._rules import Address
 from tests.support.build import assemble
 
 ENTER, LEAVE = "stp x29, x30, [sp, #-16]!", "ldp x29, x30, [sp], #16"
@@ -61,9 +61,9 @@ def test_a_state_gives_a_rule():
     rule = analyzed(text)[0].reached.states[20].rule
     assert rule.caller_sp == Address("x29", 16)
     assert rule.saved == {
-        "x20": InRegister("x9"),
-        "x29": Address("x29", 0),
-        "x30": Address("x29", 8),
+        "x20": "x9",
+        "x29": -16,
+        "x30": -8,
     }
 
 

@@ -21,6 +21,7 @@ ARM64 = Architecture(
     preserved=PRESERVED,
     link="x30",
     result="x0",
+    signs=True,
     chain="x29",
     frame_pointers=frozenset(["x29"]),
     probe=("x15", 1),

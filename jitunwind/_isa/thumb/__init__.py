@@ -22,6 +22,7 @@ THUMB = Architecture(
     preserved=PRESERVED,
     link="lr",
     result="r0",
+    signs=False,
     chain="r11",
     frame_pointers=frozenset(span("r", 4, 11)),
     probe=("r4", 4),

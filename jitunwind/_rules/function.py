@@ -1,0 +1,105 @@
+"""The rules of a whole function."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping
+
+from jitunwind._errors import UnwindError, integer
+from jitunwind._isa import Architecture, architecture
+from jitunwind._rules.premises import Entries, Jumps, Premises, checked_offset, checked_premises
+from jitunwind._rules.rule import Rule, checked_rule
+
+
+class Rules:
+    """The rule before each instruction of a function of `length` bytes. It cannot be changed.
+
+    `analyze` finds them. To state them instead, map offset 0, and each offset where the rule
+    changes, to a `Rule`. The options are those of `analyze`, and are kept for `verify`. Iteration
+    gives these offsets and rules, in order.
+    """
+
+    __slots__ = ("_arch", "_code", "_length", "_offsets", "_premises", "_rules")
+
+    def __init__(
+        self,
+        arch: str,
+        length: int,
+        rules: Mapping[int, Rule],
+        *,
+        preserved: Iterable[str] | None = None,
+        entries: Entries = (),
+        parent: Rule | None = None,
+        helper_calls: Mapping[int, int] | None = None,
+        jumps: Jumps | None = None,
+        outermost: bool = False,
+    ) -> None:
+        isa, length = architecture(arch), integer(length, "length")
+        options = preserved, entries, parent, helper_calls, jumps, outermost
+        premises = checked_premises(isa, length, *options)
+        if not isinstance(rules, Mapping) or 0 not in rules:
+            raise UnwindError("rules must map offsets to rules, and have one for offset 0")
+        rows = {}
+        for value, rule in rules.items():
+            offset = checked_offset(isa, length, value, "an offset in rules")
+            rows[offset] = checked_rule(isa, rule, f"the rule at {offset:#x}")
+        self._fill(isa, length, sorted(rows.items()), premises, None)
+
+    def _fill(
+        self,
+        arch: Architecture,
+        length: int,
+        rows: Iterable[tuple[int, Rule]],
+        premises: Premises,
+        code: bytes | None,
+    ) -> "Rules":
+        self._arch, self._length, self._premises = arch, length, premises
+        self._code = code  # if it is known, so that a message can show an instruction
+        self._offsets: list[int] = []
+        self._rules: list[Rule] = []
+        last = None
+        for offset, rule in rows:
+            if rule is not last and rule != last:
+                self._offsets.append(offset)
+                self._rules.append(last := rule)
+        return self
+
+    @property
+    def arch(self) -> str:
+        return self._arch.name
+
+    @property
+    def length(self) -> int:
+        return self._length
+
+    def at(self, offset: int) -> Rule:
+        """The rule before the instruction at this offset. That of a call holds while it runs."""
+        offset = checked_offset(self._arch, self._length, offset, "the offset")
+        return self._rules[bisect_right(self._offsets, offset) - 1]
+
+    def __iter__(self) -> Iterator[tuple[int, Rule]]:
+        return zip(self._offsets, self._rules, strict=True)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Rules) and self._contents() == other._contents()
+
+    def __hash__(self) -> int:
+        return hash(self._contents())
+
+    def _contents(self) -> tuple[object, ...]:
+        return self._arch, self._length, *self
+
+    def __repr__(self) -> str:
+        return f"<Rules of {self._length} bytes of {self.arch}, in {len(self._rules)} rows>"
+
+    def __str__(self) -> str:
+        return "\n".join(f"{offset:#06x}  {rule}" for offset, rule in self)
+
+
+def trusted_rules(
+    arch: Architecture,
+    length: int,
+    rows: Iterable[tuple[int, Rule]],
+    premises: Premises,
+    code: bytes | None = None,
+) -> Rules:
+    """From rows that the package has made itself, in order and starting at offset 0."""
+    return Rules.__new__(Rules)._fill(arch, length, rows, premises, code)
