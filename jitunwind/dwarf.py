@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping
 from operator import itemgetter
 
-from jitunwind._cfi.program import PROGRAMS
+from jitunwind._cfi.program import PROGRAMS, FdeProgram, program_of
 from jitunwind._cfi.section import TERMINATOR, lay_out
 from jitunwind._errors import UnwindError, each, integer
 from jitunwind._isa import Architecture, architecture
+from jitunwind._rules import Rules
 from jitunwind._table.table import Entry
 from jitunwind._xdata.block import Block
 
@@ -31,40 +32,39 @@ class EhFrame:
         return f"<EhFrame of {len(self._data)} bytes, {len(self._fde_offsets)} FDEs>"
 
 
-# Adjoining blocks of one function, which make one FDE: their start, its address, and the blocks.
-_Run = tuple[int, int, list[Block]]
+# What makes one FDE: its start and end, its function's address, and rules or adjoining blocks.
+_Run = tuple[int, int, int, Rules | list[Block]]
 
 
 def eh_frame(
-    blocks: Iterable[Block] | Iterable[Entry],
+    blocks: Rules | Iterable[Block] | Iterable[Entry],
     *,
     address: int | None = None,
     personality: int | None = None,
     lsda: int | Mapping[int, int] | None = None,
 ) -> EhFrame:
-    """Describes the blocks of the function at `address`, or a `FunctionTable` or some entries.
+    """Describes the rules or blocks of the function at `address`, or a table or some entries.
 
     `personality` is the address of the routine that all of them share. `lsda` is the address of
     the only function's data for it, or maps the address of each function that has some to that.
     """
     runs = _runs(blocks, address)
-    lsdas = {} if lsda is None else _lsdas(lsda, [start for start, _, _ in runs])
+    lsdas = {} if lsda is None else _lsdas(lsda, [run[0] for run in runs])
     if lsdas and personality is None:
         raise UnwindError("an lsda needs a personality to read it")
     # With no code to tell the architecture, the wider one judges the personality.
-    arch = architecture(runs[0][2][0].arch if runs else "arm64")
+    arch = architecture(_arch_of(runs[0][3]) if runs else "arm64")
     if personality is not None:
         personality = _pointer(arch, personality, "personality")
     fdes = []
-    for start, function, run in runs:
-        end = function + run[-1].end
+    for start, end, function, run in runs:
         try:
             if start % arch.unit:
                 hint = ", without the Thumb bit" if arch.thumb_bit else ""
                 raise UnwindError(f"its code must start at a multiple of {arch.unit}{hint}")
             if function < 0 or end >> 8 * arch.word:
                 raise UnwindError(f"its code does not fit the addresses of {arch.name}")
-            program = PROGRAMS[arch, tuple(run)]
+            program = _program(arch, run)
             data = _pointer(arch, lsdas[start], "lsda") if start in lsdas else 0
         except UnwindError as error:
             raise UnwindError(str(error), place=f"function at {function:#x}") from None
@@ -74,20 +74,36 @@ def eh_frame(
     return frame
 
 
+def _arch_of(run: Rules | list[Block]) -> str:
+    return run.arch if isinstance(run, Rules) else run[0].arch
+
+
+def _program(arch: Architecture, run: Rules | list[Block]) -> FdeProgram:
+    if not isinstance(run, Rules):
+        return PROGRAMS[arch, tuple(run)]
+    if run.arch != arch.name:
+        raise UnwindError(f"its rules are for {run.arch}, but the first function for {arch.name}")
+    return program_of(run)
+
+
 def _runs(given: Iterable[object], address: int | None) -> list[_Run]:
     """In address order."""
     if address is not None:
         address = integer(address, "address")
+    if isinstance(given, Rules):
+        if address is None:
+            raise UnwindError("rules need the address of their function")
+        return [_run(address, given)]
     runs = []
-    for item in each(given, "eh_frame needs blocks, a table or entries"):
+    for item in each(given, "eh_frame needs rules, blocks, a table or entries"):
         if isinstance(item, Block):
             if address is None:
                 raise UnwindError("blocks need the address of their function")
-            runs.append((address + item.start, address, [item]))
+            runs.append(_run(address, item))
         elif isinstance(item, Entry):
             if address is not None:
                 raise UnwindError("entries have their own addresses, so leave out `address`")
-            runs.append((item.address + item.block.start, item.address, [item.block]))
+            runs.append(_run(item.address, item.block))
         else:
             raise UnwindError(f"eh_frame needs blocks or entries, not {type(item).__name__}")
     if address is not None and not runs:
@@ -95,20 +111,28 @@ def _runs(given: Iterable[object], address: int | None) -> list[_Run]:
     return _joined(runs) if len(runs) > 1 else runs
 
 
+def _run(address: int, info: Rules | Block) -> _Run:
+    if isinstance(info, Rules):
+        return address, address + info.length, address, info
+    return address + info.start, address + info.end, address, [info]
+
+
 def _joined(runs: list[_Run]) -> list[_Run]:
-    joined: list[_Run] = []
-    function = end = None
-    for start, address, blocks in sorted(runs, key=itemgetter(0)):
-        if end is not None and start < end:
+    runs.sort(key=itemgetter(0))
+    joined = runs[:1]
+    for run in runs[1:]:
+        (first, end, function, blocks), (start, new_end, address, more) = joined[-1], run
+        if start < end:
             raise UnwindError(
                 f"the block at {start:#x} overlaps the one that ends at {end:#x}; "
                 f"a cold part needs its own address, or its blocks shifted"
             )
-        if (address, start) == (function, end):
-            joined[-1][2].extend(blocks)
+        adjoins = address == function and start == end
+        if adjoins and isinstance(blocks, list) and isinstance(more, list):
+            blocks += more
+            joined[-1] = first, new_end, function, blocks
         else:
-            joined.append((start, address, blocks))
-        function, end = address, address + blocks[-1].end
+            joined.append(run)
     return joined
 
 

@@ -15,10 +15,11 @@ UNDEFINED, REGISTER = b"\x07", b"\x09"
 REMEMBER_STATE, RESTORE_STATE = b"\x0a", b"\x0b"
 DEF_CFA, DEF_CFA_REGISTER, DEF_CFA_OFFSET = b"\x0c", b"\x0d", b"\x0e"
 DEF_CFA_EXPRESSION, EXPRESSION = b"\x0f", b"\x10"
+OFFSET_EXTENDED_SF = b"\x11"
 NEGATE_RA_STATE = b"\x2d"
 
 # Operations of an expression (DW_OP_*).
-_BREG0 = 0x70
+_BREG0, _SHORT_BREGS, _BREGX = 0x70, 32, b"\x92"
 _DEREF, _CONSTS, _PLUS = b"\x06", b"\x11", b"\x22"
 
 
@@ -56,5 +57,7 @@ def expression(arch: Architecture, address: Address) -> bytes:
     """The operations that compute an address."""
     base, offset = address
     if isinstance(base, str):
-        return bytes([_BREG0 + arch.dwarf_columns[base]]) + sleb(offset)
+        column = arch.dwarf_columns[base]
+        operation = bytes([_BREG0 + column]) if column < _SHORT_BREGS else _BREGX + uleb(column)
+        return operation + sleb(offset)
     return expression(arch, base) + _DEREF + (_CONSTS + sleb(offset) + _PLUS if offset else b"")

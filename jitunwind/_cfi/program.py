@@ -1,4 +1,4 @@
-"""The call frame instructions of a run of adjoining blocks.
+"""The call frame instructions of a function's rules, or of a run of adjoining blocks.
 
 A block is cut into stretches: its prolog, its epilogs, and the body between them. A stretch does
 not depend on where it lies, so it is translated once per shape, and only the joints per function.
@@ -6,16 +6,56 @@ not depend on where it lies, so it is translated once per shape, and only the jo
 
 from jitunwind._cache import SizedCache
 from jitunwind._cfi import encoding as dw
-from jitunwind._cfi.rows import ENTRY, change, change_signing
+from jitunwind._cfi.rows import ENTRY, Row, change, change_signing, row_of
 from jitunwind._cfi.stretches import EPILOGS, PROLOGS, Stretch
 from jitunwind._errors import UnwindError
 from jitunwind._isa import Architecture
-from jitunwind._rules import Key
+from jitunwind._rules import Key, Rules
 from jitunwind._xdata.block import Block
 from jitunwind._xdata.shape import take_apart
 
 # An FDE's instructions, and whether its CIE must name key B. Without that, a reader takes key A.
 FdeProgram = tuple[bytes, bool]
+
+_TWO_KEYS = "its return address is signed with both keys, but an FDE can name one"
+
+
+def program_of(rules: Rules) -> FdeProgram:
+    arch, row, at, keys = rules._arch, ENTRY, 0, set[Key]()
+    pieces: list[bytes] = []
+    # The piece that last led to each row. States are not nested, so a restore forgets them all.
+    latest: dict[bytes, int] = {}
+    for offset, rule in rules:
+        try:
+            new = row_of(arch, rule)
+            if new.key:
+                keys.add(new.key)
+            if len(keys) > 1:
+                raise UnwindError(_TWO_KEYS)
+        except UnwindError as error:
+            raise UnwindError(error.cause, offset=offset) from None
+        if not (instructions := change(arch, row, new)):
+            continue
+        contents = change(arch, ENTRY, new)
+        if contents in latest and _restoring_pays(row, new, instructions):
+            pieces[latest[contents]] += dw.REMEMBER_STATE
+            instructions = _restore_state(row, new)
+            latest.clear()
+        latest[contents] = len(pieces)
+        pieces.append(dw.advance(arch, offset - at) + instructions)
+        row, at = new, offset
+    return b"".join(pieces), "B" in keys
+
+
+def _restoring_pays(old: Row, new: Row, instructions: bytes) -> bool:
+    """Not within an epilog, where it would save little and forget the body."""
+    cost = len(dw.REMEMBER_STATE + _restore_state(old, new))
+    return len(new.saves) > len(old.saves) and len(instructions) > cost
+
+
+def _restore_state(old: Row, new: Row) -> bytes:
+    """Toggling first is right whether or not a reader remembers the signing with the row."""
+    return change_signing(old, new) + dw.RESTORE_STATE
 
 
 def _program(key: tuple[Architecture, tuple[Block, ...]]) -> FdeProgram:
@@ -44,7 +84,7 @@ PROGRAMS = SizedCache(_program, _bytes_kept, limit=1 << 22)
 
 
 def _cut(arch: Architecture, block: Block) -> list[tuple[int, Stretch]]:
-    """Each stretch with its start. Where two overlap the first one wins, as in `Rules`."""
+    """Each stretch with its start. Where two overlap the first one wins, as in `BlockRules`."""
     shape, starts, _ = take_apart(arch, block.end - block.start, block.xdata, block.packed)
     prolog, body = PROLOGS[arch, shape.phantom, shape.prolog]
     origin, end = block.start, block.end
@@ -86,9 +126,8 @@ def _join(
         row = stretch.last
         keys |= stretch.keys
         if comes_back:
-            # Toggling first is right whether or not a reader remembers the signing with the row.
-            program += dw.advance(arch, after - at) + change_signing(row, before) + dw.RESTORE_STATE
+            program += dw.advance(arch, after - at) + _restore_state(row, before)
             at, row = after, before
     if len(keys) > 1:
-        raise UnwindError("its return address is signed with both keys, but an FDE can name one")
+        raise UnwindError(_TWO_KEYS)
     return bytes(program), "B" in keys

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 
 from jitunwind._cfi import encoding as dw
-from jitunwind._errors import assert_never
+from jitunwind._errors import UnwindError, assert_never
 from jitunwind._isa import Architecture
+from jitunwind._isa.steps import VL_EIGHTH
 from jitunwind._rules import Address, Key, Location, Rule
 
 
@@ -28,8 +29,24 @@ ENTRY = Row(Address("sp", 0), {}, {}, None)
 Transition = tuple[Row, bytes, bytes]
 
 
+@lru_cache(maxsize=4096)
+def row_of(arch: Architecture, rule: Rule) -> Row:
+    cfa, saved = rule.caller_sp, rule.saved
+    if any(map(is_scalable, (cfa, *saved.values()))):
+        raise UnwindError("finding the caller takes the SVE vector length")
+    columns = {arch.dwarf_columns[name]: location for name, location in saved.items()}
+    saves = {column: _save(arch, column, location, cfa) for column, location in columns.items()}
+    return Row(cfa, saves, {}, rule.key)
+
+
+def is_scalable(location: Location) -> bool:
+    if isinstance(location, Address):
+        return is_scalable(location.offset) or is_scalable(location.base)
+    return isinstance(location, int) and abs(location) > VL_EIGHTH // 2
+
+
 def extend(arch: Architecture, old: Row, rule: Rule) -> Transition:
-    """The row where undoing `rule` leads to `old`. From `ENTRY`, that is the rule as a row."""
+    """The row where undoing the `rule` of some unwind codes leads to `old`."""
     cfa, saves, floating = _rebase(old.cfa, rule), old.saves.copy(), {}
     there = back = restores = b""
     if cfa != old.cfa:
@@ -91,16 +108,25 @@ def change_signing(old: Row, new: Row) -> bytes:
 def _define_cfa(arch: Architecture, old: Address, new: Address) -> bytes:
     if new == old:
         return b""
-    # Readers disagree on the factor of def_cfa_sf, so a negative offset is an expression too.
-    if not isinstance(new.base, str) or new.offset < 0:
+    if (column := _cfa_column(arch, new)) is None:
         return dw.DEF_CFA_EXPRESSION + dw.counted(dw.expression(arch, new))
-    register, offset = dw.uleb(arch.dwarf_columns[new.base]), dw.uleb(new.offset)
-    if isinstance(old.base, str) and old.offset >= 0:  # an expression has no half to keep
+    register, offset = dw.uleb(column), dw.uleb(new.offset)
+    if _cfa_column(arch, old) is not None:  # an expression has no half to keep
         if new.base == old.base:
             return dw.DEF_CFA_OFFSET + offset
         if new.offset == old.offset:
             return dw.DEF_CFA_REGISTER + register
     return dw.DEF_CFA + register + offset
+
+
+def _cfa_column(arch: Architecture, cfa: Address) -> int | None:
+    """None if it takes an expression.
+
+    Readers disagree on the factor of def_cfa_sf, and LLVM's libunwind takes column 0 for none.
+    """
+    if not isinstance(cfa.base, str) or cfa.offset < 0:
+        return None
+    return arch.dwarf_columns[cfa.base] or None
 
 
 def _save(arch: Architecture, column: int, location: Location, cfa: Address) -> bytes:
@@ -120,8 +146,10 @@ def _save(arch: Architecture, column: int, location: Location, cfa: Address) -> 
 def _save_in_slot(arch: Architecture, column: int, slot: Address, cfa: Address) -> bytes:
     words, rest = divmod(cfa.offset - slot.offset, arch.word)
     # A save that follows the frame pointer is found from sp, while the CFA is not.
-    if slot.base != cfa.base or words < 0 or rest:
+    if slot.base != cfa.base or rest:
         return dw.EXPRESSION + dw.uleb(column) + dw.counted(dw.expression(arch, slot))
+    if words < 0:
+        return dw.OFFSET_EXTENDED_SF + dw.uleb(column) + dw.sleb(words)
     if column < dw.SMALL_OPERANDS:
         return bytes([dw.OFFSET | column]) + dw.uleb(words)
     return dw.OFFSET_EXTENDED + dw.uleb(column) + dw.uleb(words)

@@ -5,11 +5,11 @@ from functools import lru_cache
 
 from jitunwind._cache import SizedCache
 from jitunwind._cfi import encoding as dw
-from jitunwind._cfi.rows import ENTRY, Row, Transition, extend
+from jitunwind._cfi.rows import ENTRY, Row, Transition, extend, is_scalable
 from jitunwind._errors import UnwindError
 from jitunwind._isa import Architecture
-from jitunwind._isa.steps import VL_EIGHTH, Code
-from jitunwind._rules import Address, Key
+from jitunwind._isa.steps import Code
+from jitunwind._rules import Key
 from jitunwind._xdata.rules import fold
 
 _Codes = tuple[Code, ...]
@@ -98,14 +98,9 @@ def _after(arch: Architecture, row: Row, code: Code) -> Transition:
         raise UnwindError(f"DWARF has no rule for the code {code.name} ({code.raw.hex(' ')})")
     transition = extend(arch, row, rule)
     row = transition[0]
-    if rule.scalable and any(map(_is_scalable, (row.cfa, *row.floating.values()))):
+    if rule.scalable and any(map(is_scalable, (row.cfa, *row.floating.values()))):
         raise UnwindError(
             f"after {code}, finding the caller takes the SVE vector length; save registers "
             f"and set x29 before the scalable area, and leave it by `mov sp, x29`"
         )
     return transition
-
-
-def _is_scalable(address: Address) -> bool:
-    base, offset = address
-    return offset > VL_EIGHTH // 2 or (isinstance(base, Address) and _is_scalable(base))

@@ -268,7 +268,7 @@ AT = {"address": 0x1000}
 @pytest.mark.parametrize(
     ("blocks", "options", "message"),
     [
-        (LEAF, AT, "needs blocks, a table or entries, not Block"),
+        (LEAF, AT, "needs rules, blocks, a table or entries, not Block"),
         (b"code", AT, "needs blocks or entries, not int"),
         ([], AT, "function at 0x1000: it has no blocks"),
         ([LEAF], {}, "blocks need the address"),
