@@ -20,7 +20,7 @@ from jitunwind._emit.plain import Frame
 from jitunwind._errors import UnwindError
 from jitunwind._isa import Architecture
 from jitunwind._isa.steps import ALWAYS, Code
-from jitunwind._xdata.codes import decode_code, resolve, scan
+from jitunwind._xdata.codes import decode_code, resolve, save_next_beside, scan
 from jitunwind._xdata.encode import MAX_CODE_BYTES
 
 _CACHE_BYTES = 32 << 20
@@ -80,7 +80,7 @@ class UnwindCodes:
 
     @property
     def signs_with_key_a(self) -> bool:
-        return not self.frame and self.checked.signs_with_key_a
+        return not self.frame and bool(self.machine_code) and self.checked.signs_with_key_a
 
     def decoded(self) -> tuple[Code, ...]:
         """In a prolog, each `save_next` is resolved."""
@@ -146,7 +146,8 @@ def extend(codes: UnwindCodes, raw: bytes, written: bytes | None) -> UnwindCodes
             frame = _plain_frame(codes, codes.frame, code, written)
         if not frame and written is not None:
             checked = check.check_code(codes.checked, code, written)
-        if not frame and scope.prolog and code.step.kind != "next":
+        awaits_anchor = scope.prolog and codes.last and codes.last.name == "save_next"
+        if not frame and awaits_anchor and code.step.kind != "next":
             _check_save_next(codes, code, checked)
     except UnwindError as error:
         offset = codes.length if error.offset is None else error.offset
@@ -291,7 +292,7 @@ def _admit(codes: UnwindCodes, code: Code) -> Code:
     elif kind == "custom" and not in_epilog and codes.length:
         cause = "must come before the first instruction of a prolog"
     elif kind == "next" and not in_epilog:
-        return resolve(codes.scope.arch, filter(None, [code, codes.last]))[0]
+        return save_next_beside(codes.scope.arch, codes.last)
     else:
         return code
     raise UnwindError(f"{named(code)} {cause}")
@@ -299,8 +300,6 @@ def _admit(codes: UnwindCodes, code: Code) -> Code:
 
 def _check_save_next(epilog: UnwindCodes, anchor: Code, checked: Checked | None) -> None:
     """In an epilog, save_next comes before the code that gives it its meaning."""
-    if not epilog.last or epilog.last.name != "save_next":
-        return
     waiting = takewhile(lambda code: code.name == "save_next", reversed(epilog.decoded()))
     resolved = resolve(epilog.scope.arch, [*waiting, anchor])
     if checked:

@@ -81,7 +81,8 @@ def built(arch: Architecture, frame: Frame, step: Step) -> Frame | None:
             if not 0 <= offset <= depth - room or depth > _MAX_DEPTH:
                 return None
             slots = bytes_at(depth - offset, room)
-            if taken & slots or not (arch.preserved - saved).issuperset(registers):
+            are_new = arch.preserved.issuperset(registers) and saved.isdisjoint(registers)
+            if taken & slots or not are_new:
                 return None
             saved, taken, sp_is_free = saved.union(registers), taken | slots, False
     elif kind == "frame":

@@ -101,20 +101,21 @@ def next_pair(arch: Architecture, anchor: Step) -> Step | None:
     return Step("save", names[2:], anchor.offset + 2 * width(bank))
 
 
+@lru_cache(maxsize=4096)
+def save_next_beside(arch: Architecture, anchor: Code | None) -> Code:
+    """The code `save_next`, with the step that it stands for there."""
+    if step := anchor and next_pair(arch, anchor.step):
+        return Code(b"\xe6", "save_next", 4, step)
+    raise UnwindError(f"save_next (e6) needs a register pair to follow, not {anchor or 'nothing'}")
+
+
 def resolve(arch: Architecture, codes: Iterable[Code]) -> tuple[Code, ...]:
     """Give each `save_next` the step that it stands for."""
-    resolved, beside = list(codes), None
-    for index in range(len(resolved) - 1, -1, -1):
-        code = resolved[index]
-        if code.step.kind == "next":
-            step = next_pair(arch, beside.step) if beside else None
-            if step is None:
-                raise UnwindError(
-                    f"save_next (e6) needs a register pair to follow, not {beside or 'nothing'}"
-                )
-            resolved[index] = code = Code(code.raw, code.name, code.opsize, step)
-        beside = code
-    return tuple(resolved)
+    resolved, beside = [], None
+    for code in [*codes][::-1]:
+        beside = save_next_beside(arch, beside) if code.step.kind == "next" else code
+        resolved.append(beside)
+    return tuple(resolved[::-1])
 
 
 def shorten(arch: Architecture, codes: Sequence[Code]) -> list[Code]:
@@ -125,7 +126,7 @@ def shorten(arch: Architecture, codes: Sequence[Code]) -> list[Code]:
             continue
         may_be_next = step.registers in _SAFE_NEXT_PAIRS and index + 1 < len(codes)
         if may_be_next and next_pair(arch, codes[index + 1].step) == step:
-            short[index] = Code(b"\xe6", "save_next", opsize, step)
+            short[index] = save_next_beside(arch, codes[index + 1])
         elif (other := code_for(arch, step, opsize)) and len(other.raw) < len(raw):
             short[index] = other
     return short

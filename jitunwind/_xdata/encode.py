@@ -65,7 +65,8 @@ def plan(shape: FragmentCodes) -> BlockTemplate:
     if shape.compact:
         # CoreCLR's pool stays in the running, so this layout is never the larger one.
         prolog = END_C * (marks > 0) + join(shorten(arch, backwards))
-        pools[:0] = compact_merges(arch, prolog, epilogs)
+        compact = [*compact_merges(arch, prolog, epilogs)]
+        pools = compact if pools[0] in compact else compact + pools
     if shape.key_a:
         pools = [
             Pool(codes + arch.end * (~len(codes) % 4) + KEY_A_MARK[1:], at) for codes, at in pools
