@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jitunwind._analysis.flow import Walk
 from jitunwind._analysis.jump_tables import cases
-from jitunwind._analysis.paths import Exit, Paths, Setting
+from jitunwind._analysis.paths import Exit, Paths
 from jitunwind._analysis.state import State, join, state_of
 from jitunwind._analysis.values import Case
 from jitunwind._isa.instruction import Instruction
@@ -35,15 +35,15 @@ class Guess(NamedTuple):
 
 
 class Analysis:
-    """One function, entered at `start` in `state`."""
+    """One function: what a walk from its entries has `reached`, and what that may lead to."""
 
-    def __init__(self, setting: Setting, start: int, state: State) -> None:
-        self._setting, self._program = setting, setting.program
-        self.reached = Walk(setting).enter(start, state)
+    def __init__(self, reached: Paths) -> None:
+        self._setting, self._program = reached.setting, reached.setting.program
+        self.reached = reached
         self.whole: Paths = self.reached  # with the guesses that fit
         self.guesses: list[Guess] = []
         self.way_in: str | None = None  # what may lead to any place that no branch does
-        self._frames: dict[int, State] = {}  # those in which such a place may be entered
+        self.open_jumps: dict[int, State] = {}  # the frames in which such a place may be entered
         self._gaps: dict[range, list[range]] = {}
         self._follow_leads(self.reached)
 
@@ -58,12 +58,26 @@ class Analysis:
             each: [*self.gaps(each, self.whole)] if has_gaps else [] for each in stretches
         }
         for gap in chain.from_iterable(self._gaps.values()):
-            pc, misses = gap.start, 0
-            while pc < gap.stop and misses < _MAX_MISSES:
-                instruction = self._program.instruction_at(pc)
-                if not (_pads(instruction) or pc in self.whole.states or pc in self.whole.data):
-                    misses += self._guess_at(pc)
-                pc += instruction.size if pc not in self.whole.data else self._program.arch.unit
+            misses = 0
+            for pc in self.starts(gap):
+                if (misses := misses + self._guess_at(pc)) >= _MAX_MISSES:
+                    break
+
+    def starts(self, gap: range) -> Iterator[int]:
+        """Each place in a gap where code may start, unless a guess has covered it by then."""
+        pc = gap.start
+        while pc < gap.stop:
+            instruction = self._program.instruction_at(pc)
+            if not (_pads(instruction) or pc in self.whole.states or pc in self.whole.data):
+                yield pc
+            pc += instruction.size if pc not in self.whole.data else self._program.arch.unit
+
+    def adopt(self, guess: Paths) -> None:
+        """Counts a guess as part of the function."""
+        if self.whole is self.reached:
+            self.whole = self.reached.copy()
+        self.whole.absorb(guess)
+        self._follow_leads(guess)
 
     def unreached(self, stretch: range) -> list[range]:
         """What only a guess at a gap has run, or nothing at all, less the traps that pad it."""
@@ -96,15 +110,15 @@ class Analysis:
         """Takes the ways on that a walk has left open."""
         for pc in walk.breakpoints:
             self.way_in = self.way_in or "a debugger"
-            self._frames[pc] = walk.states[pc]
+            self.open_jumps[pc] = walk.states[pc]
         for pc, way_out in walk.exits.items():
             if way_out.kind == "computed":
-                self._frames[pc] = way_out.state
+                self.open_jumps[pc] = way_out.state
                 self.way_in = self.way_in or f"`{self._program.instruction_at(pc).text}`"
         for call, pc, state, _ in walk.unsure_returns.values():
             self._guess(pc, state, "a call's return", call)
         for pc, (case, state) in walk.open_tables.items():
-            self.way_in, self._frames[pc] = "a jump table", state
+            self.way_in, self.open_jumps[pc] = "a jump table", state
             self._guess_cases(
                 pc, case, state, {other.table for other, _ in walk.open_tables.values()}
             )
@@ -147,11 +161,11 @@ class Analysis:
     def _likely_frames(self, pc: int) -> Iterator[State]:
         """Those of the computed jumps and calls before a place, and then the deepest of all."""
         whole, seen = self.whole, set()
-        nearest = [_nearest(self._frames, pc), _nearest(self.reached.calls, pc)]
-        states = [self._frames.get(at) or whole.states[at] for at in nearest if at is not None]
+        nearest = [_nearest(self.open_jumps, pc), _nearest(self.reached.calls, pc)]
+        states = [self.open_jumps.get(at) or whole.states[at] for at in nearest if at is not None]
         for state in [*states, None]:
             state = state or max(dict.fromkeys(self.reached.states.values()), key=_depth)
-            if (state := _on_landing(state)) not in seen:
+            if (state := on_landing(state)) not in seen:
                 seen.add(state)
                 yield state
 
@@ -161,10 +175,7 @@ class Analysis:
         fits = _fits(walk, state, self.whole)
         self.guesses.append(Guess(pc, walk, fits, way_in, source))
         if fits:
-            if self.whole is self.reached:
-                self.whole = self.reached.copy()
-            self.whole.absorb(walk)
-            self._follow_leads(walk)
+            self.adopt(walk)
         return fits
 
 
@@ -182,12 +193,12 @@ def _depth(state: State) -> tuple[bool, int, int, int]:
     return not state.lost, len(state.slots), has_chain, -(state.sp or 0)
 
 
-def _on_landing(state: State) -> State:
+def on_landing(state: State) -> State:
     """Only the frame is certain there: whatever was saved may have been used since."""
     arch, facts = state.arch, state.frame.facts
     saved = {state.owner(facts[slot]) for slot in state.slots} - {"sp"}
-    kept = {"sp", *arch.preserved, *state.slots}
-    spare = {key for key in arch.preserved if state.owner(facts.get(key)) in saved}
+    kept = {"sp", *arch.tracked, *state.slots}
+    spare = {key for key in arch.tracked if state.owner(facts.get(key)) in saved}
     return state_of(arch, {key: facts[key] for key in facts.keys() & kept - spare})
 
 

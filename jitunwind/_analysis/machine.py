@@ -16,6 +16,7 @@ from jitunwind._analysis.values import (
     Number,
     Pointer,
     Probed,
+    Resume,
     Signed,
     Spilled,
     Stack,
@@ -89,6 +90,8 @@ def execute_quickly(state: State, instruction: Instruction) -> State | None:
         is_address = "pc" in terms or (effect.source == "pc" and effect.keep != PAGE_MASK)
         if is_address or (terms and any(is_on_stack(facts.get(name or "")) for name in terms)):
             return None
+    elif type(effect) is Compare and effect.register == "sp" and state.sp is None:
+        return None
     changes = _Execution(state, None, 0).run(instruction)
     for key, value in list(changes.items()):
         if type(value) in CONSTANT_TYPES:
@@ -110,7 +113,7 @@ def after_call(state: State, is_probe: bool = False) -> State:
 
 @cache
 def _scratch(arch: Architecture) -> frozenset[str]:
-    return frozenset(arch.bits) - arch.preserved - {"sp"} | {arch.link, "flags"}
+    return frozenset(arch.bits) - {"sp", *arch.tracked} | {arch.link, "flags"}
 
 
 def with_sp(state: State, offset: int) -> State:
@@ -123,9 +126,13 @@ def assuming(state: State, condition: int | None) -> State:
     if not isinstance(flags, Compared):
         return state
     state, known = state.but("flags", None), state.facts.get(flags.register)
+    if isinstance(flags.other, str):
+        goal = state.facts.get(flags.other)
+        ends_probe_loop = condition == CONDITION_NUMBERS["eq"] and type(goal) is Stack
+        return state.but("sp", goal) if ends_probe_loop and state.sp is None else state
     if condition not in _IN_RANGE or not isinstance(known, Index | None):
         return state
-    limit = flags.constant + _IN_RANGE[condition]
+    limit = flags.other + _IN_RANGE[condition]
     return state.but(flags.register, Index(min(limit, known.limit if known else limit), True))
 
 
@@ -160,6 +167,8 @@ class _Execution:
                 self._set(effect.target, self._move(effect))
             case Access():
                 self._access(effect, sources, instruction.writes)
+                if not instruction.writes:
+                    del changes["flags"]  # a probe may stand between a compare and its branch
             case Fill():
                 self._fill(effect.base)
             case TableBranch():
@@ -368,7 +377,7 @@ class _Execution:
         each = size // (len(access.registers) or 1)
         for number, name in enumerate(access.registers):
             value = self._state.facts.get(self._home(name))
-            is_worth_keeping = isinstance(value, Caller | Signed) or value is Vague.UNSURE
+            is_worth_keeping = isinstance(value, Caller | Signed | Resume) or value is Vague.UNSURE
             # A prolog may push a copy of sp. A callee may change any other pointer in memory.
             is_worth_keeping |= type(value) is Stack and bool(access.write_back)
             if value and is_worth_keeping and _is_whole(access, name):

@@ -26,6 +26,11 @@ class Setting:
     claims: Mapping[int, int] = field(default_factory=dict)
     no_return: Collection[int] = ()  # calls that are taken never to return
     follows_calls: bool = True
+    # If the code is taken to work, a call does not return where that would break it.
+    trusts_code: bool = False
+    # A subroutine inside the function runs in its caller's frame, or apart in one of its own.
+    local_calls: Literal["doubted", "inline", "apart"] = "doubted"
+    functions: Collection[int] = ()  # entries that may be called like the function's start
 
 
 class Exit(NamedTuple):
@@ -101,6 +106,8 @@ class Paths:
         self.tables |= guess.tables
         self.data |= guess.data
         self.taken |= guess.taken
+        self.no_return |= guess.no_return
+        self.trail += guess.trail if guess.conditions else []
 
     def call_before(self, address: int) -> int | None:
         """The call that returns to an address, perhaps over the nop that pads it."""
@@ -156,7 +163,8 @@ class Paths:
         if merged.lost and merged.lost - known.lost - state.lost:
             # No table fits both paths. That is usual after a call that never returns.
             call = self.call_before(pc)
-            if call is not None and call not in self.no_return:
+            may_not_return = call not in self.no_return and call not in self.setting.program.jumps
+            if call is not None and may_not_return:
                 self.no_return.add(call)
                 self._restart(pc)
             self.conflicts.append(pc)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jitunwind._errors import UnwindError
 from jitunwind._isa import Architecture
 from jitunwind._isa.instruction import Instruction
-from jitunwind._rules.premises import checked_helper_calls
+from jitunwind._rules.premises import Jump, checked_helper_calls
 
 
 class Segment(NamedTuple):
@@ -24,6 +24,7 @@ class Program:
     target, or to None if that lies in another file. `base` is what an image's absolute addresses
     have added. A `partial` program may go on in code that is not here. `helper_calls` maps the
     address of a call to how far it moves sp, and `stack_probes` are the calls of `__chkstk`.
+    `jumps` says where some calls and computed jumps lead.
     """
 
     def __init__(
@@ -36,11 +37,12 @@ class Program:
         partial: bool = False,
         helper_calls: Mapping[int, int] | None = None,
         stack_probes: Collection[int] = (),
+        jumps: Mapping[int, Jump] | None = None,
     ) -> None:
         self.arch, self.base, self.partial = arch, base, partial
         self.segments = sorted(segments, key=lambda segment: segment.address)
         self.relocated, self.helper_calls = relocated or {}, helper_calls or {}
-        self.stack_probes = stack_probes
+        self.stack_probes, self.jumps = stack_probes, jumps or {}
         self.callees: dict[int, int | None] = {}  # how far each that was read moves sp
         self._addresses = [segment.address for segment in self.segments]
 

@@ -8,6 +8,7 @@ from jitunwind._analysis.values import (
     Caller,
     Counter,
     Number,
+    Resume,
     Signed,
     Stack,
     Vague,
@@ -16,7 +17,7 @@ from jitunwind._analysis.values import (
 )
 from jitunwind._isa import Architecture
 from jitunwind._rules import Address, Location, Rule
-from jitunwind._rules.rule import Saved
+from jitunwind._rules.rule import MAX_DISTANCE, Saved
 
 # By a register's name, or by a slot's offset from the caller's sp. What is absent holds something
 # else on some path. Only sp is never absent.
@@ -66,6 +67,11 @@ class State:
         """Whether sp and every preserved register are the caller's."""
         return self.sp == 0 and entry_state(self.arch).items <= self.items
 
+    @property
+    def is_restored(self) -> bool:
+        """Whether it would be frameless, had it not freed its arguments."""
+        return (self.sp or 0) >= 0 and self.sp is not None and self.but("sp", Stack(0)).is_frameless
+
     @cached_property
     def lost(self) -> frozenset[str]:
         """Those of sp and the preserved registers that cannot be recovered for the caller."""
@@ -86,24 +92,62 @@ class State:
         return [*slots, *sorted((key for key in found if isinstance(key, str)), key=order.index)]
 
     @cached_property
+    def saves(self) -> dict[str, int]:
+        """The slot of each register that is saved. Of several, it is the highest."""
+        owners = ((self.owner(self.facts[slot]), slot) for slot in self.slots)
+        return {name: slot for name, slot in owners if name and name != "sp"}
+
+    @cached_property
+    def copies(self) -> list[int]:
+        """The slots that hold a register which a higher one holds too."""
+        return [
+            at for at in self.slots if self.saves.get(self.owner(self.facts[at]) or "", at) != at
+        ]
+
+    def without_copies(self, first: dict[str, int]) -> "State":
+        """Only the `first` slot of a register is its save. A callee may change any other."""
+        owners = {slot: self.owner(self.facts[slot]) for slot in self.slots}
+        kept = {name for name, slot in first.items() if owners.get(slot) == name}
+        return self.changed(
+            {slot: None for slot, name in owners.items() if name in kept and slot != first[name]}
+        )
+
+    @cached_property
     def rule(self) -> Rule | None:
-        """One rule that recovers the caller from this state, unless anything is lost."""
-        arch, base = self.arch, self._anchor()
-        if base is None or self.lost:
+        """One rule that recovers the caller from this state, if there is any."""
+        if self.lost or (base := self._anchor()) is None:
             return None
-        places = {name: self.holders(name)[:1] for name in arch.bits if name in arch.preserved}
-        saved = Saved({name: place for name, (place,) in places.items() if place != name})
-        link = self.facts[places[arch.link][0]]
-        key = link.key if isinstance(link, Signed) else None
-        depth = None if base == "sp" or self.sp is None else -self.sp
-        return Rule(Address(base, -cast(Stack, self.facts[base]).offset), saved, key, depth)
+        facts, saved = self.facts, dict[str, str | int]()
+        for name in self.arch.tracked:
+            if name in self.saves:
+                saved[name] = self.saves[name]
+            elif self.owner(facts.get(name)) != name and (holders := self.holders(name)):
+                saved[name] = holders[0]
+        link, depth = facts[saved.get(self.arch.link, self.arch.link)], -cast(Stack, facts[base])[0]
+        if type(link) is Signed and link.modifier != Stack(0):
+            return None  # unwinders authenticate with the caller's sp
+        if any(abs(at) >= MAX_DISTANCE for at in (depth, *self.saves.values())):
+            return None  # it depends on the vector length
+        has_depth = base != "sp" and self.sp is not None and abs(self.sp) < MAX_DISTANCE
+        return Rule(
+            Address(base, depth),
+            Saved(saved),
+            link.key if type(link) is Signed else None,
+            -cast(int, self.sp) if has_depth else None,
+        )
 
     def _anchor(self) -> str | None:
         """The register to count from. One that links the frames stays while sp moves."""
-        chain = self.arch.chain
-        if type(at := self.facts.get(chain)) is Stack and self.facts.get(at.offset) == (chain,):
+        facts, chain = self.facts, self.arch.chain
+        links_frames = type(at := facts.get(chain)) is Stack and facts.get(at.offset) == (chain,)
+        if links_frames and chain in self.arch.preserved:
             return chain
-        return next((key for key in self.holders("sp") if isinstance(key, str)), None)
+        for key in (
+            ["sp"] if self.sp is not None and abs(self.sp) < MAX_DISTANCE else self.holders("sp")
+        ):
+            if isinstance(key, str) and abs(cast(Stack, facts[key]).offset) < MAX_DISTANCE:
+                return key
+        return None
 
 
 def state_of(arch: Architecture, facts: Facts) -> State:
@@ -136,7 +180,7 @@ def state_under(arch: Architecture, rule: Rule, sp: int) -> State:
         elif isinstance(place, Address) and place.base == "sp":
             facts["sp"], facts[place.offset + sp] = Stack(sp), value
 
-    for name in arch.preserved:
+    for name in arch.tracked:
         is_signed = rule.key and name == arch.link
         put(
             rule.saved.get(name, name),
@@ -144,6 +188,19 @@ def state_under(arch: Architecture, rule: Rule, sp: int) -> State:
         )
     put(base, Stack(-depth))
     return state_of(arch, facts)
+
+
+@lru_cache(maxsize=1 << 10)
+def entered_under(arch: Architecture, rule: Rule) -> State:
+    """The same for a user's rule, which says itself where sp is, if that is known."""
+    by_sp = rule.caller_sp.base == "sp"
+    state = state_under(arch, rule, -(rule.caller_sp.offset if by_sp else rule.depth or 0))
+    if by_sp or rule.depth is not None:
+        return state
+    floating = [
+        at.offset for at in rule.saved.values() if isinstance(at, Address) and at.base == "sp"
+    ]
+    return state.changed({"sp": Vague.VARYING, **dict.fromkeys(floating)})
 
 
 @lru_cache(maxsize=1 << 11)
@@ -160,6 +217,8 @@ def _either(one: Value, other: Value | None) -> Value | None:
     if is_on_stack(one) and is_on_stack(other):
         varies = Vague.VARYING in (one, other) and Vague.SOMEWHERE not in (one, other)
         return Vague.VARYING if varies else Vague.SOMEWHERE
+    if type(one) is Resume and type(other) is Resume:
+        return Resume(one.addresses | other.addresses)
     if isinstance(one, Number | Counter) and isinstance(other, Number | Counter):
         return Counter()
     return Vague.UNSURE if Vague.UNSURE in (one, other) else None

@@ -6,13 +6,15 @@ from jitunwind._analysis import machine
 from jitunwind._analysis.jump_tables import cases, leads_into
 from jitunwind._analysis.paths import Arrival, Exit, Paths
 from jitunwind._analysis.program import Program
-from jitunwind._analysis.state import State, join
-from jitunwind._analysis.values import Caller, Case, Pointer, Probed, Value
+from jitunwind._analysis.state import State, entered_under, join
+from jitunwind._analysis.values import Caller, Case, Pointer, Probed, Resume, Value
 from jitunwind._errors import assert_never
-from jitunwind._isa.instruction import Access, Instruction, Move
+from jitunwind._isa.instruction import Access, Instruction, Move, Sign
 from jitunwind._isa.steps import ALWAYS
+from jitunwind._rules import LEAF
 
 _MAX_PADDING = 16  # bytes
+_LONGEST_PROLOG = 12  # instructions before it saves lr
 
 
 class NeedsConstantsError(Exception):
@@ -82,17 +84,32 @@ class Transfers:
         return after
 
     def _call(self, pc: int, instruction: Instruction, state: State) -> State | None:
+        paths, program, following = self._paths, self._program, pc + instruction.size
         if not self._setting.follows_calls:
             return None
-        paths, following = self._paths, pc + instruction.size
-        paths.calls[pc] = change = self._change_by_callee(pc, instruction, state)
-        if change is None and (change := self._setting.claims.get(pc)):
-            cause = f"the code says that `{instruction.text}` moves sp, and it cannot be followed"
-            paths.doubts[pc] = cause
-        state = machine.after_call(state, pc in self._program.stack_probes)
-        if change and state.sp is not None:
-            state = machine.with_sp(state, state.sp + change)
-        if pc in paths.no_return:
+        if instruction.through:
+            target = self._address(state.facts.get(instruction.through))
+        else:
+            target = program.target_of(pc, instruction)
+        if target is not None and self._is_subroutine(pc, target):
+            if self._setting.local_calls == "inline":
+                resume = Resume(frozenset([following]))
+                paths.go(pc, target, state.but(self._arch.link, resume), "jump")
+                return None
+            if self._setting.local_calls == "apart":
+                paths.reach(None, target, entered_under(self._arch, LEAF))
+            else:
+                paths.doubts[pc] = f"`{instruction.text}` calls into its own function"
+        state = self._after_callee(pc, instruction, target, state)
+        if pc in program.jumps:
+            stated = program.jumps[pc]
+            for place in () if isinstance(stated, str) else stated:
+                paths.go(pc, place, state, "jump")
+            return state if stated == "stays" else None
+        if self._setting.trusts_code:
+            if pc in paths.no_return or self._expects_link(following):
+                return None
+        elif pc in paths.no_return:
             cause = f"if `{instruction.text}` returns, it runs into code that has another frame"
             paths.doubts[pc] = cause
             return None
@@ -101,18 +118,44 @@ class Transfers:
             return None
         return state
 
-    def _change_by_callee(self, pc: int, instruction: Instruction, state: State) -> int | None:
-        program = self._program
-        stated = program.helper_calls.get(pc)
-        if instruction.through:
-            target = self._address(state.facts.get(instruction.through))
-        else:
-            target = program.target_of(pc, instruction)
-        if target is None:
-            return stated
-        if (own := self._setting.bounds(pc)) and own.start < target < own.stop:
-            self._paths.doubts[pc] = f"`{instruction.text}` calls into its own function"
-        return self._sp_change(program, target) if stated is None else stated
+    def _is_subroutine(self, pc: int, target: int) -> bool:
+        # A call of itself has yet to be linked.
+        if (target == pc and self._setting.trusts_code) or target in self._setting.functions:
+            return False
+        own = self._setting.bounds(pc)
+        return own is not None and own.start < target < own.stop
+
+    def _after_callee(
+        self, pc: int, instruction: Instruction, target: int | None, state: State
+    ) -> State:
+        paths, program = self._paths, self._program
+        change = program.helper_calls.get(pc)
+        if change is None and target is not None and target != pc:
+            change = self._sp_change(program, target)
+        paths.calls[pc] = change
+        is_claimed = change is None and (change := self._setting.claims.get(pc))
+        if is_claimed and not self._setting.trusts_code:
+            cause = f"the code says that `{instruction.text}` moves sp, and it cannot be followed"
+            paths.doubts[pc] = cause
+        state = machine.after_call(state, pc in program.stack_probes)
+        return (
+            machine.with_sp(state, state.sp + change) if change and state.sp is not None else state
+        )
+
+    def _expects_link(self, pc: int) -> bool:
+        """Whether the code here saves, signs or returns to lr, which a call has just used up."""
+        program, link = self._program, self._arch.link
+        for _ in range(_LONGEST_PROLOG):
+            instruction = program.instruction_at(pc)
+            effect = instruction.effect
+            if type(effect) is Sign:
+                return effect.action == "sign"
+            if link in instruction.writes or instruction.flow != "next":
+                return instruction.flow == "return" and instruction.through == link
+            if type(effect) is Access and link in effect.registers:
+                return effect.base == "sp"
+            pc += instruction.size
+        return False
 
     def _may_be_data(self, address: int) -> bool:
         """Whether the code loads from it or points at it, perhaps past nops that align it."""
@@ -146,12 +189,21 @@ class Transfers:
         destination = after.facts.get(through)
         is_return = instruction.flow == "return" and through in (link, "pc")  # `ret x9` may jump
         after = after.but("pc", None) if "pc" in after.facts else after
-        if type(destination) is Case and leads_into(self._setting, destination):
+        stated = self._program.jumps.get(pc)
+        if isinstance(stated, tuple):
+            for place in stated:
+                paths.go(pc, place, after, "jump")
+        elif stated == "leaves":
+            paths.exits[pc] = Exit("jump", after)
+        elif type(destination) is Resume:
+            for place in sorted(destination.addresses):
+                paths.go(pc, place, after.but(through, None), "jump")
+        elif type(destination) is Case and leads_into(self._setting, destination):
             self._switch(pc, destination, after)
         elif (target := self._address(destination)) is not None:
             paths.computed_targets.add(target)
             self._jump(pc, target, after, precise)
-        elif destination == Caller(link) or is_return:
+        elif (destination == Caller(link) or is_return) and not stated:
             paths.exits[pc] = Exit("return", after.but(link, destination))
         else:
             paths.exits[pc] = Exit("computed", after)

@@ -41,6 +41,13 @@ class Signed:
 
 
 @dataclass(frozen=True, slots=True)
+class Resume:
+    """Where a subroutine inside the function returns to: one of these addresses."""
+
+    addresses: frozenset[int]
+
+
+@dataclass(frozen=True, slots=True)
 class Number:
     """A constant, as a signed word."""
 
@@ -76,10 +83,10 @@ class Index:
 
 @dataclass(frozen=True, slots=True)
 class Compared:
-    """The flags, directly after a register was compared with a constant."""
+    """The flags, after a register was compared with a constant or with another register."""
 
     register: str
-    constant: int
+    other: int | str
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,7 +108,7 @@ class Spilled:
 
 # Constants matter only where they size a frame or steer a jump, so they are tracked on demand.
 Constant = Number | Counter | Probed | Pointer | Index | Compared | Case | Spilled
-Value = Caller | Stack | Vague | Signed | Constant
+Value = Caller | Stack | Vague | Signed | Resume | Constant
 CONSTANT_TYPES = frozenset(get_args(Constant))
 
 

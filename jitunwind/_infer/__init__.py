@@ -6,7 +6,7 @@ Where it is not plain how far the prolog goes, a few lengths are tried against t
 from collections.abc import Mapping, Sequence
 from itertools import chain
 
-from jitunwind._analysis.flow import Setting
+from jitunwind._analysis.flow import Setting, Walk
 from jitunwind._analysis.function import Analysis
 from jitunwind._analysis.program import Program, single_function
 from jitunwind._analysis.state import entry_state
@@ -60,7 +60,7 @@ def infer_function(
     refused: dict[tuple[Block, ...], Finding] = {}  # both analyses mostly give the same tables
     for careful in (False, True):
         setting = Setting(program, lambda at: whole if at in whole else None, careful)
-        analysis = Analysis(setting, 0, entry_state(arch))
+        analysis = Analysis(Walk(setting).enter(0, entry_state(arch)))
         analysis.guess_gaps([whole])
         finder, faults = ScopeFinder(analysis), []
         for prolog in finder.prologs()[:_MAX_PROLOGS]:

@@ -72,6 +72,11 @@ class Architecture:
     def has_narrow_instructions(self) -> bool:
         return self.unit < 4
 
+    @cached_property
+    def tracked(self) -> tuple[str, ...]:
+        """The preserved registers in order, and the chain's, from which a caller may count."""
+        return tuple(name for name in self.bits if name in self.preserved or name == self.chain)
+
     def register(self, name: object) -> str:
         """The name that the package uses for a register, whichever of its names this is."""
         text = str(name).lower()

@@ -76,10 +76,10 @@ class TableBranch(NamedTuple):
 
 
 class Compare(NamedTuple):
-    """Sets the flags by a register and a constant, as the range check of a switch does."""
+    """Sets the flags by a register and a constant, as a switch does, or as a probe loop by two."""
 
     register: str
-    constant: int
+    other: int | str
 
 
 class Sign(NamedTuple):

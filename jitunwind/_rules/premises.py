@@ -25,8 +25,16 @@ class Premises:
     outermost: bool = False
 
     def convention(self, arch: Architecture) -> Architecture:
-        """The architecture with the registers that this code keeps for its caller."""
-        return arch if self.preserved is None else _keeping(arch, self.preserved)
+        """The architecture with the registers that this code keeps for its caller.
+
+        What the frame around the code has saved or given up, the code need not repeat.
+        """
+        kept = arch.preserved if self.preserved is None else self.preserved
+        for rule in self.entries.values():
+            if rule.saved:
+                gone = {name for name, location in rule.saved.items() if location is None}
+                kept = kept.union(rule.saved.keys() - {arch.chain}) - gone | {arch.link}
+        return _keeping(arch, kept)
 
 
 @lru_cache(maxsize=64)

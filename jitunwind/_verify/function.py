@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from jitunwind._analysis.flow import Walk
 from jitunwind._analysis.function import Analysis, Guess
 from jitunwind._analysis.paths import Setting
 from jitunwind._analysis.state import entry_state, state_under
@@ -77,7 +78,7 @@ class FunctionCheck:
             claims = dict(claim for entry in self._near if careful for claim in entry.claims())
             count = len(self._near) if careful else None
             setting = Setting(self._program, self._bounds, careful, claims, self._no_return)
-            analysis = Analysis(setting, first.start, state)
+            analysis = Analysis(Walk(setting).enter(first.start, state))
             if not self._shares_more(analysis) and count in (None, len(self._near)):
                 analysis.guess_gaps([entry.extent for entry in self._entries(analysis)])
                 return analysis

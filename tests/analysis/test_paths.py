@@ -2,7 +2,7 @@
 
 import pytest
 
-from jitunwind._analysis.flow import Setting, sp_change
+from jitunwind._analysis.flow import Setting, Walk, sp_change
 from jitunwind._analysis.function import Analysis
 from jitunwind._analysis.program import Program, Segment
 from jitunwind._analysis.state import entry_state
@@ -21,7 +21,7 @@ def analyzed(text, *, careful=False):
     program = program_of(text)
     own = range(len(program.segments[0].data))
     setting = Setting(program, lambda at: own if at in own else None, careful)
-    analysis = Analysis(setting, 0, entry_state(ARM64))
+    analysis = Analysis(Walk(setting).enter(0, entry_state(ARM64)))
     analysis.guess_gaps([own])
     return analysis, analysis.unreached(own)
 

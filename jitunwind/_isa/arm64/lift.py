@@ -134,6 +134,8 @@ def _data_processing(text: Text) -> Instruction | None:
     if _COMPARES.fullmatch(mnemonic):
         limit = immediate(operands[1]) if mnemonic == "cmp" and len(operands) == 2 else None
         effect = None if limit is None else Compare(min(_homes(operands[:1])), limit)
+        if re.fullmatch(r"cmp sp, x\d+", whole):
+            effect = Compare("sp", operands[1])
         return Instruction(whole, 4, effect=effect)
     if not operands or not (_REGISTER.search(operands[0]) or operands[0][1:] == "zr"):
         return None  # such as `autiasppc`, which names no register and writes lr

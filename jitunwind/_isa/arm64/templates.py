@@ -144,4 +144,5 @@ def _filled_in(effect: Effect, word: int, factor: int) -> Effect:
         source = source and _name(source, word)
         return Move(_name(target, word), source, constant * factor, _term(addend, word), keep)
     assert isinstance(effect, Compare)
-    return Compare(_name(effect.register, word), effect.constant * factor)
+    other = _name(effect.other, word) if isinstance(effect.other, str) else effect.other * factor
+    return Compare(_name(effect.register, word), other)
