@@ -24,7 +24,7 @@ def python(*arguments, cpu="cortex-a72", preload=None, gdb_socket=None):
         "LD_LIBRARY_PATH": ":".join(map(str, folders)),
         "LD_PRELOAD": preload or "",
         "PYTHONHOME": DEBIAN / "usr",
-        "PYTHONPATH": f"{ROOT}:{NATIVE / 'wheels'}",
+        "PYTHONPATH": f"{ROOT}:{NATIVE / 'wheels'}:{NATIVE / 'jits'}",
         "PYTHONDONTWRITEBYTECODE": "",
     }
     command = [judges.tool("qemu-aarch64"), "-cpu", cpu, "-L", DEBIAN]

@@ -188,7 +188,7 @@ def wait_for_a_line(process, output):
 def wine(tmp_path_factory):
     """A function that replays a script, and returns the lines printed and how it ended."""
     if not WINE.is_dir():
-        judges._missing("Wine", "run .ci/fetch-wine")
+        judges.missing("Wine", "run .ci/fetch-wine")
     judges.tool("qemu-aarch64")
     prefix = tmp_path_factory.mktemp("wine")
     make_prefix(prefix)

@@ -15,16 +15,16 @@ CACHE = Path(__file__).resolve().parents[2] / ".cache" / "judges"
 
 def tool(name):
     """The path of a program on PATH, such as "llvm-mc-22"."""
-    return shutil.which(name) or _missing(name, "install llvm-22, clang-22 and lld-22")
+    return shutil.which(name) or missing(name, "install llvm-22, clang-22 and lld-22")
 
 
 def cached(name):
     """The path of a file that .ci/fetch-judges downloads, such as "ryujit.dll"."""
     path = CACHE / name
-    return path if path.is_file() else _missing(name, "run .ci/fetch-judges")
+    return path if path.is_file() else missing(name, "run .ci/fetch-judges")
 
 
-def _missing(name, remedy):
+def missing(name, remedy):
     message = f"{name} is missing: {remedy}"
     pytest = sys.modules.get("pytest")  # not imported, since the benchmarks run without it
     if pytest is None:
