@@ -123,7 +123,8 @@ class Trial:
 
     def check_compare(self, compare):
         bits = 32 if self.arch == "arm" or self.code[3] < 0x80 else 64
-        left, right = self.old(compare.register) % (1 << bits), compare.constant % (1 << bits)
+        other = self.old(compare.other) if isinstance(compare.other, str) else compare.other
+        left, right = self.old(compare.register) % (1 << bits), other % (1 << bits)
         assert holds(9, self.after.registers["nzcv"]) == (left <= right), "the comparison"
         for value in (right - 1, right, right + 1):
             start = stepper(self.arch).start({compare.register: value % (1 << bits)}, self.start)
