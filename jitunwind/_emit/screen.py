@@ -1,92 +1,145 @@
-"""Tells cheaply that most ARM64 functions are right, so that only the others need the analysis.
+"""Tells cheaply that most functions are right, so that only the others need the analysis.
 
-With a plain prolog and plain epilogs, the table is right as long as the body leaves the frame
-alone, and no branch leads into the middle of these. Data in the body may raise a false alarm.
+With a plain or exact prolog and such epilogs, the table is right as long as the body leaves the
+frame alone, and no branch leads into the middle of these. Data in the body may raise a false alarm.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import compress, takewhile
+from itertools import compress
+from typing import NamedTuple
 
 from jitunwind._analysis import machine
 from jitunwind._analysis.jump_tables import cases
 from jitunwind._analysis.program import Program, Segment
-from jitunwind._analysis.state import Facts, State, state_of
+from jitunwind._analysis.state import Facts, state_of
 from jitunwind._analysis.values import Case, Number, Stack
+from jitunwind._emit import exact
 from jitunwind._emit.codes import UnwindCodes, cached
-from jitunwind._emit.plain import EMPTY, Frame, bytes_at
-from jitunwind._isa import ARM64
-from jitunwind._isa.arm64.body import follow_branches, screen_for
+from jitunwind._emit.plain import EMPTY, Frame
+from jitunwind._isa import Architecture
+from jitunwind._isa.description import BodyReader
 from jitunwind._isa.instruction import Access, Effect, Fill, Instruction, Move
 
-_RETURN = bytes.fromhex("c0035fd6")
-_PRESERVED = frozenset(name for name, home in ARM64.homes.items() if home in ARM64.preserved)
-_LOOK_BACK = 10  # instructions, for the value of a register
+_LOOK_BACK = 40  # bytes, for the value of a register
+
+
+class _Screen(NamedTuple):
+    """What the bodies that have one frame are judged by."""
+
+    frame: Frame
+    marks: Callable[[bytes], bytes]
+    guarded: int  # the bits of sp, the saves, and the preserved registers that it cannot use
 
 
 def is_harmless(
     code: bytes, prolog: UnwindCodes, epilogs: Sequence[UnwindCodes], starts: Sequence[int]
 ) -> bool:
     """True if the analysis would find nothing wrong. `starts` are those of the epilogs."""
-    frame, at = prolog.frame, prolog.length
-    if not frame or prolog.scope.arch is not ARM64 or code[:at] != prolog.machine_code:
+    arch, length = prolog.scope.arch, prolog.length
+    reader, screen = arch.body, cached[_screen_for, prolog, 0]
+    if not (reader and screen) or len(code) % 4 or code[:length] != prolog.machine_code:
         return False
-    bodies, tails, shut = [], [], {*range(0, at, 4)}  # no branch may lead to a place that is shut
+    for epilog in epilogs:
+        if not epilog.frame:
+            screen, length = _screen_by_depth(code, prolog, screen.frame, epilogs)
+            break
+    if not screen:
+        return False
+    # Places count words here. No branch may lead to one that is shut.
+    marks, at = screen.marks(code), length >> 2
+    suspects: list[int] = []
+    shut, tails = [range(at)], []
     for epilog, start in zip(epilogs, starts, strict=True):
         last = start + epilog.length - 4
-        if not epilog.frame or code[start:last] != epilog.machine_code:
+        if code[start:last] != epilog.machine_code or start < length:
             return False
-        if not code.startswith(_RETURN, last):
+        if code[last : last + 4] != reader.plain_return:
             tails.append(last)
-        bodies.append(range(at, start, 4))
-        shut.update(range(start + 4, at := last + 4, 4))
-    if at < len(code):
-        bodies.append(range(at, len(code), 4))
-    screen = cached[screen_for, frame.saved]
-    suspects: list[int] = []
-    for body in bodies:
-        suspects += compress(body, screen(code[body.start : body.stop]))
-    targets, others = follow_branches(code, suspects)
-    if not shut.isdisjoint(targets):
+        suspects += compress(range(at, start >> 2), marks[at:])
+        shut.append(range(start + 4 >> 2, at := last + 4 >> 2))
+    if at < len(marks):
+        suspects += compress(range(at, len(marks)), marks[at:])
+    if not (suspects or tails):
+        return True
+    targets, others, stores_by_sp = reader.sift(code, suspects, screen.guarded)
+    if targets and not all(map(set(targets).isdisjoint, shut)):
         return False
     if not (others or tails):
         return True
-    return _CloserLook(code, frame, epilogs, shut, targets).passes(others, tails)
+    look = _CloserLook(arch, code, screen.frame, shut, targets, stores_by_sp)
+    return look.passes([4 * at for at in others], tails, epilogs)
+
+
+def _screen_for(prolog: UnwindCodes, allocated: int) -> _Screen | None:
+    """`allocated` is what the body takes from sp before it does anything else."""
+    arch = prolog.scope.arch
+    reader = arch.body
+    if not reader or not (frame := prolog.frame or exact.frame_of(prolog)):
+        return None
+    frame = frame._replace(depth=frame.depth + allocated) if allocated else frame
+    marks, guarded = cached[_screen_by_registers, arch, reader, frame.saved]
+    for depth in range(8, frame.taken.bit_length() + 1, 8):
+        if frame.taken >> depth - 1 & 1:
+            guarded |= reader.slot_bit("sp", frame.depth - depth)
+            if frame.pointer is not None:
+                guarded |= reader.slot_bit(arch.chain, frame.pointer - depth)
+    return _Screen(frame, marks, guarded)
+
+
+def _screen_by_registers(
+    arch: Architecture, reader: BodyReader, saved: frozenset[str]
+) -> tuple[Callable[[bytes], bytes], int]:
+    unusable = arch.preserved - saved | {arch.chain, "sp"}
+    return reader.screen_for(saved), sum(arch.bits[name] for name in unusable)
+
+
+def _screen_by_depth(
+    code: bytes, prolog: UnwindCodes, frame: Frame, epilogs: Sequence[UnwindCodes]
+) -> tuple[_Screen | None, int]:
+    """For epilogs that are not all plain: the screen, and where the frame is complete."""
+    first = code[prolog.length : prolog.length + 8] if frame.sp_is_free else b""
+    sizes = cached[exact.first_allocations, prolog.scope.arch, first]
+    depths = {cached[exact.depth_released, epilog] for epilog in epilogs}
+    if not depths <= {exact.ANY_DEPTH, frame.depth + sum(sizes)}:
+        return None, 0
+    return cached[_screen_for, prolog, sum(sizes)], prolog.length + 4 * len(sizes)
 
 
 class _CloserLook:
-    """At the suspects that are no branches, and at the tail calls."""
+    """At the suspects that sifting leaves, and at the tail calls. Places count bytes."""
 
-    _moves_sp = _stores_by_sp = False
+    _moves_sp = False
+    _hidden_tables = 0  # how many switches take their table from further back than is looked
 
     def __init__(
         self,
+        arch: Architecture,
         code: bytes,
         frame: Frame,
-        epilogs: Sequence[UnwindCodes],
-        shut: set[int],
-        targets: list[int],
+        shut_words: list[range],
+        target_words: list[int],
+        stores_by_sp: bool,
     ):
-        self._code, self._frame, self._epilogs = code, frame, epilogs
-        self._shut, self._targets = shut, targets
-        self._adrs: list[int] = []  # those that point into the function, and are part of no switch
+        self._arch, self._code, self._frame, self._stores_by_sp = arch, code, frame, stores_by_sp
+        self._shut_words, self._target_words = shut_words, target_words
+        self._adrs: list[int] = []  # those that point into the function
+        self._switch_adrs: list[int] = []
 
-    def passes(self, suspects: list[int], tails: list[int]) -> bool:
-        return (
-            all(map(self._keeps_frame, suspects))
-            and all(map(self._leaves, tails))
-            and not (self._moves_sp and self._depends_on_sp())
-        )
-
-    def _depends_on_sp(self) -> bool:
-        resets_sp = all(each.decoded()[0].step.kind == "frame" for each in set(self._epilogs))
-        return self._stores_by_sp or not resets_sp
+    def passes(self, suspects: list[int], tails: list[int], epilogs: Sequence[UnwindCodes]) -> bool:
+        if not all(map(self._keeps_frame, suspects)):
+            return False
+        if self._moves_sp and (self._stores_by_sp or not all(map(_resets_sp, epilogs))):
+            return False
+        # Any other adr might be what points at a hidden table.
+        return self._hidden_tables in (0, len(self._adrs)) and all(map(self._leaves, tails))
 
     def _keeps_frame(self, at: int) -> bool:
-        instruction, frame = ARM64.lift(self._code[at : at + 4]), self._frame
+        instruction, arch, frame = self._lift(at), self._arch, self._frame
         effect, writes = instruction.effect, instruction.writes
         if writes:
-            if "x29" in writes or not writes & ARM64.preserved <= frame.saved:
+            if arch.chain in writes or not writes & arch.preserved <= frame.saved:
                 return False
             if "sp" in writes and not self._only_allocates(instruction, at):
                 return False
@@ -99,41 +152,42 @@ class _CloserLook:
             return at + effect.constant not in self._shut
         return not isinstance(effect, Fill)
 
+    # Stores
+
     def _misses_saves(self, store: Access, at: int) -> bool:
-        frame, offset = self._frame, store.offset
-        if store.base == "sp":
-            depth = frame.depth
-            self._stores_by_sp |= not store.write_back
-        elif store.base == "x29" and frame.pointer is not None:
-            depth = frame.pointer
-        else:
+        arch, frame, offset = self._arch, self._frame, store.offset
+        if store.base != "sp" and (store.base != arch.chain or frame.pointer is None):
             return True
         if store.indexed:
-            index = self._state_before(at).facts.get(store.indexed.register)
-            if not isinstance(index, Number) or store.indexed.bits != 64:
+            index = self._number_in(store.indexed.register, at, at - _LOOK_BACK)
+            if not index or store.indexed.bits != 64:
                 return False
             offset += index.value * store.indexed.scale
-        for name in store.registers:
-            if name in _PRESERVED and ARM64.homes[name] not in frame.saved:
-                return False  # it may be loaded again, with no code to say so
-        return not (store.scalable or frame.taken & bytes_at(depth - offset, store.size))
+        stored = arch.preserved.intersection(map(arch.homes.get, store.registers))
+        if store.scalable or not stored <= frame.saved:
+            return False  # it may be loaded again, with no code to say so
+        self._stores_by_sp |= store.base == "sp" and not store.write_back
+        depth = (frame.depth if store.base == "sp" else frame.pointer or 0) - offset
+        return depth <= 0 or not frame.taken << store.size >> depth & (1 << store.size) - 1
+
+    # Allocations
 
     def _only_allocates(self, instruction: Instruction, at: int) -> bool:
         """Under a frame pointer sp may go down, if each epilog starts by taking it back."""
         self._moves_sp, frame = True, self._frame
         effect = instruction.effect
         if isinstance(effect, Move) and effect == Move("sp", effect.source):
-            return frame.sp_is_free and self._is_below_sp(effect.source, at)
+            return frame.sp_is_free and self._is_below_sp(effect.source or "", at)
         return frame.sp_is_free and self._lowers_sp(effect, at)
 
-    def _is_below_sp(self, register: str | None, end: int) -> bool:
+    def _is_below_sp(self, register: str, end: int) -> bool:
         """Whether every path has just set it to sp less something, or to zero on an overflow."""
-        for at in range(end - 4, max(end - 4 * _LOOK_BACK, 0) - 4, -4):
-            instruction = ARM64.lift(self._code[at : at + 4])
-            if register in instruction.writes and instruction.effect != Move(register or ""):
+        for at in range(end - 4, max(end - _LOOK_BACK, 0) - 4, -4):
+            instruction = self._lift(at)
+            if register in instruction.writes and instruction.effect != Move(register):
                 between = range(at + 4, end + 4, 4)
-                own, _ = follow_branches(self._code, between)
-                is_entered = _count_in(between, self._targets) > _count_in(between, own)
+                arrivals = sum([self._joins.get(place, 0) for place in between])
+                is_entered = arrivals > sum([self._target(each) in between for each in between])
                 is_move = isinstance(instruction.effect, Move)
                 return is_move and self._lowers_sp(instruction.effect, at) and not is_entered
         return False
@@ -146,52 +200,110 @@ class _CloserLook:
             return False
         if not effect.addend:
             return effect.constant <= 0
-        size = self._state_before(at).facts.get(effect.addend.register, Number(0))
-        return effect.addend.scale < 0 and isinstance(size, Number) and size.value >= 0
+        size = self._number_in(effect.addend.register, at, at - _LOOK_BACK)
+        return effect.addend.scale < 0 and (not size or size.value >= 0)
 
-    def _is_switch(self, jump: Instruction, at: int) -> bool:
-        case = self._state_before(at).facts.get(jump.through or "")
-        if not isinstance(case, Case) or case.origin is None:
+    # Jumps
+
+    def _is_switch(self, jump: Instruction, end: int) -> bool:
+        """Whether it goes to an adr plus an element of a table, and no case is a shut place."""
+        floor = end - _LOOK_BACK
+        at, total = self._setting(jump.through, end, floor)
+        if not isinstance(total, Move) or not total.addend:
             return False
-        while self._adrs and self._adrs[-1] >= at - 4 * _LOOK_BACK:
-            self._adrs.pop()
-        targets = (target for _, target in cases(self._program(), case))
-        return self._shut.isdisjoint(takewhile(range(len(self._code)).__contains__, targets))
+        start, element, scale = total.source, total.addend.register, total.addend.scale
+        start_at, origin = self._address_in(start, at, floor)
+        if origin is None and total.addend[1:3] == (1, 64):
+            start, element = element, start or ""
+            start_at, origin = self._address_in(start, at, floor)
+        load_at, load = self._setting(element, at, floor)
+        if origin is None or not isinstance(load, Access) or not load.indexed:
+            return False
+        if load.registers != (element,) or not 0 <= origin < len(self._code):
+            return False
+        table_at, table = self._address_in(load.base, load_at, floor)
+        self._switch_adrs += start_at, table_at
+        if table is None:
+            self._hidden_tables += 1
+            return start == jump.through and (start_at, load_at) == (at - 8, at - 4)
+        if not 0 <= table < len(self._code):
+            return True
+        case = Case(table, load.size, load.signed, None, scale, origin)
+        for _, target in cases(self._program, case):
+            if target is None or not 0 <= target < len(self._code):
+                break
+            if target in self._shut:
+                return False
+        return True
 
     def _leaves(self, at: int) -> bool:
         """Whether an epilog's last instruction goes out of the function, or back to its start."""
-        instruction = ARM64.lift(self._code[at : at + 4])
+        instruction = self._lift(at)
         if not instruction.leaves or instruction.effect:
             return False
         if instruction.distance is None:
-            return not self._adrs
+            return set(self._switch_adrs).issuperset(self._adrs)
         return instruction.distance == 0 or not 0 < at + instruction.distance < len(self._code)
 
-    def _state_before(self, end: int) -> State:
-        """What the few instructions that run straight into a place make of the frame."""
-        code, frame, program = self._code, self._frame, self._program()
-        places = range(end - 4, max(end - 4 * _LOOK_BACK, 0) - 4, -4)
-        line = []
-        for at in places:
-            instruction = ARM64.lift(code[at : at + 4])
-            if instruction.flow != "next" or at in self._shut or at + 4 in self._joins:
+    # What the instructions that run straight from `floor` to `end` leave in a register
+
+    def _setting(self, register: str | None, end: int, floor: int) -> tuple[int, Effect | None]:
+        """The place and the effect of the last one that writes it, or no effect."""
+        arch, code = self._arch, self._code
+        bit = arch.bits.get(register or "", 0)
+        for at in range(end - 4, max(floor, 0) - 4, -4):
+            if at in self._shut or at + 4 in self._joins:
                 break
-            line.append((at, instruction))
-        facts: Facts = {"sp": Stack(-frame.depth)}
-        if frame.pointer is not None:
-            facts["x29"] = Stack(-frame.pointer)
-        state = state_of(ARM64, facts)
-        for at, instruction in reversed(line):
-            state = machine.execute(state, instruction, program, at)
-        return state
+            if arch.touches(raw := code[at : at + 4]) & bit:
+                instruction = arch.lift(raw)
+                if instruction.flow != "next":
+                    break
+                if register in instruction.writes:
+                    return at, instruction.effect
+        return floor, None
+
+    def _address_in(self, register: str | None, end: int, floor: int) -> tuple[int, int | None]:
+        """The place of the adr that sets it, and where that points."""
+        at, effect = self._setting(register, end, floor)
+        if isinstance(effect, Move) and effect.source == "pc" and effect.keep == -1:
+            return at, at + effect.constant
+        return at, None
+
+    def _number_in(self, register: str, end: int, floor: int) -> Number | None:
+        at, effect = self._setting(register, end, floor)
+        facts: Facts = {"sp": Stack(0)}
+        if isinstance(effect, Move):
+            for name in filter(None, [effect.source, effect.addend and effect.addend.register]):
+                if not (number := self._number_in(name, at, floor)):
+                    return None
+                facts[name] = number
+        elif not isinstance(effect, Access) or effect.base != "pc":
+            return None
+        state = machine.execute(state_of(self._arch, facts), self._lift(at), self._program, at)
+        value = state.facts.get(register)
+        return value if isinstance(value, Number) else None
+
+    def _target(self, at: int) -> int:
+        """That of a branch, or else -1."""
+        instruction = self._lift(at)
+        is_branch = instruction.flow in ("branch", "jump")
+        return at + instruction.distance if is_branch and instruction.distance else -1
+
+    def _lift(self, at: int) -> Instruction:
+        return self._arch.lift(self._code[at : at + 4])
 
     @cached_property
-    def _joins(self) -> set[int]:
-        return set(self._targets)
+    def _shut(self) -> set[int]:
+        return {4 * word for part in self._shut_words for word in part}
 
+    @cached_property
+    def _joins(self) -> Counter[int]:
+        return Counter([4 * word for word in self._target_words])
+
+    @cached_property
     def _program(self) -> Program:
-        return Program(ARM64, [Segment(0, self._code)], partial=True)
+        return Program(self._arch, [Segment(0, self._code)], partial=True)
 
 
-def _count_in(places: range, targets: list[int]) -> int:
-    return sum(map(places.__contains__, targets))
+def _resets_sp(epilog: UnwindCodes) -> bool:
+    return epilog.decoded()[0].step.kind == "frame"

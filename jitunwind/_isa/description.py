@@ -1,14 +1,28 @@
 """What the rest of the package may know about an architecture."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from jitunwind._isa.fields import LENGTH, PACKED_LENGTH, Field
 from jitunwind._isa.instruction import Instruction
 from jitunwind._isa.opcodes import Row
 
 Reader = Callable[[int, int], bytes]  # the code between two offsets
+
+
+class BodyReader(NamedTuple):
+    """Reads a body from its bits, where all instructions are words of four bytes."""
+
+    plain_return: bytes
+    # From the registers that a frame saves to what marks each word that may concern it.
+    screen_for: Callable[[frozenset[str]], Callable[[bytes], bytes]]
+    # Like one of `Architecture.bits`, for the slot at an offset from sp or the frame pointer.
+    slot_bit: Callable[[str, int], int]
+    # From the code, the numbers of some words, and the bits that must not be touched, to: where the
+    # branches lead, the words that may touch those bits, and whether the rest store through sp.
+    sift: Callable[[bytes, Iterable[int], int], tuple[list[int], list[int], bool]]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -43,6 +57,7 @@ class Architecture:
     # The conditions that are left of an IT block at an offset, or None inside an instruction.
     # It is given an earlier offset that lies outside both.
     pending_conditions: Callable[[Reader, int, int], tuple[int, ...] | None]
+    body: BodyReader | None = None  # without one, each function is analysed
 
     rows: tuple[Row, ...]
     end: bytes

@@ -1,16 +1,17 @@
 """Plain frames and the screen of a body only save time: the general checks must agree."""
 
 import random
-from contextlib import suppress
 
+import numpy as np
 import pytest
 
 import jitunwind as ju
 from jitunwind._emit import final, fragment, plain
 from jitunwind._emit.codes import cached
 from jitunwind._isa import ARM64
-from jitunwind._isa.arm64.body import follow_branches, screen_for
+from jitunwind._isa.arm64.body import screen_for, sift, slot_bit
 from jitunwind._isa.instruction import Access, Fill
+from tests.support import binaries
 from tests.support.build import assemble, build
 from tests.support.effort import THOROUGH
 from tests.support.generate import generate
@@ -95,37 +96,114 @@ def undone(instruction):
     return (UNDO[instruction[:3]] + instruction[3:]).replace(", #-", "], #").replace("]!", "")
 
 
+def random_body(rng):
+    forms = [each.strip() for each in BODIES.strip().replace("\n", ";").split(";")]
+    operands = {"r": rng.choice([1, 19, 21, 29, 30]), "f": rng.choice([8, 10])}
+    return [
+        rng.choice(forms).format(d=4 * rng.randint(-5, 6), n=16 * rng.randrange(4), **operands)
+        for _ in range(rng.randint(1, 4))
+    ]
+
+
 def random_functions(count):
     rng = random.Random(1)
-    forms = [
-        each.strip() for line in BODIES.split("\n") for each in line.split(";") if each.strip()
-    ]
     for _ in range(count):
         prolog = [*filter(None, rng.choice(FRAMES).split("; "))]
         epilog = [undone(each) for each in reversed(prolog)]
         if rng.random() < 0.5 and epilog[1:] and "x29, #16" in epilog[1]:
             del epilog[0]
-        operands = {"r": rng.choice([1, 19, 21, 29, 30]), "f": rng.choice([8, 10])}
-        body = [
-            rng.choice(forms).format(d=4 * rng.randint(-5, 6), n=16 * rng.randrange(4), **operands)
-            for _ in range(rng.randint(1, 4))
-        ]
         ending = rng.choice(["ret", "ret", "br x9", "b #-20", "b #4096"])
-        lines = [*(f"{each} => ?" for each in prolog), "nop", *body, "epilog"]
+        lines = [*(f"{each} => ?" for each in prolog), "nop", *random_body(rng), "epilog"]
         yield "\n".join([*lines, *(f"{each} => ?" for each in epilog), ending])
 
 
-def test_what_the_screen_passes_the_analysis_passes_too(monkeypatch):
+@pytest.fixture
+def verdicts(monkeypatch):
+    """What the screen would have said of each function, which is analysed all the same."""
     screen, passed = final.is_harmless, []
     monkeypatch.setattr(fragment, "is_harmless", lambda *given: passed.append(screen(*given)))
     monkeypatch.setattr(final, "is_harmless", lambda *_: False)
-    for listing in random_functions(count := 6000 if THOROUGH else 800):
-        info, _ = build("arm64", listing)
-        with suppress(ju.UnwindError):
-            info.allocate()
-            continue
-        assert not passed[-1], listing
-    assert 0.2 < sum(passed) / count < 0.8
+    return passed
+
+
+def passes_both(verdicts, emit, case):
+    """Whether the screen passes a function. The analysis must then pass it too."""
+    verdicts[:] = [False]
+    try:
+        emit(case)
+    except ju.UnwindError as error:
+        if verdicts[-1]:
+            pytest.fail(f"{error}\n{case}")
+    return verdicts[-1]
+
+
+def allocate(listing):
+    return build("arm64", listing)[0].allocate()
+
+
+def test_what_the_screen_passes_the_analysis_passes_too(verdicts):
+    passed = [
+        passes_both(verdicts, allocate, listing)
+        for listing in random_functions(6000 if THOROUGH else 800)
+    ]
+    assert 0.2 < sum(passed) / len(passed) < 0.8
+
+
+PUSH, POP = "stp x29, x30, [sp, #-16]!", "ldp x29, x30, [sp], #16"
+LARGE_FRAMES = [  # a prolog, the start of the body, and an epilog
+    (
+        f"{PUSH}; mov x15, #512; bl #4096; sub sp, sp, x15, lsl #4",
+        "nop",
+        f"add sp, sp, #8192; {POP}",
+    ),
+    (
+        f"mov x9, #8192; sub sp, sp, x9; {PUSH}; mov x29, sp",
+        "nop",
+        f"{POP}; mov x9, #8192; add sp, sp, x9",
+    ),
+    (f"{PUSH}; mov x29, sp", "sub sp, sp, #32", f"add sp, sp, #32; {POP}"),
+    (f"{PUSH}; mov x29, sp", "sub sp, sp, #4096; sub sp, sp, #16", f"mov sp, x29; {POP}"),
+    (f"{PUSH}; mov x29, sp", "nop", "mov sp, x29; ldp x29, x30, [sp]; add sp, sp, #16"),
+]
+
+
+def large_frame(middle, prolog, body, epilog):
+    def described(text):
+        return [f"{each} => ?" for each in text.split("; ")]
+
+    return [*described(prolog), *body.split("; "), *middle, "epilog", *described(epilog), "ret"]
+
+
+@pytest.mark.parametrize("frame", LARGE_FRAMES)
+def test_the_screen_takes_frames_that_are_not_plain(frame, verdicts):
+    listing = "\n".join(large_frame(["bl #4096"], *frame))
+    assert passes_both(verdicts, allocate, listing)
+
+
+def test_the_analysis_agrees_on_frames_that_are_not_plain(verdicts):
+    rng, passed = random.Random(2), []
+    for _ in range(6000 if THOROUGH else 300):
+        lines = large_frame(random_body(rng)[:2], *rng.choice(LARGE_FRAMES))
+        if rng.random() < 0.5:
+            at, other = rng.randrange(len(lines)), large_frame([], *rng.choice(LARGE_FRAMES))
+            lines[at : at + rng.randrange(2)] = rng.sample(other, rng.randrange(2))
+        listing = "\n".join(lines)
+        passed.append(passes_both(verdicts, allocate, listing))
+    assert 0.1 < sum(passed) / len(passed) < 0.8
+
+
+@pytest.mark.parametrize("producer", ["ryujit", "clang", "rustc"])
+def test_the_analysis_agrees_on_real_functions_with_a_word_changed(producer, verdicts):
+    rng, passed = random.Random(producer), []
+    functions = [each for each in binaries.plain_functions(producer) if len(each.code) < 400]
+    for function in rng.choices(functions, k=10_000 if THOROUGH else 100):
+        words = np.frombuffer(function.code, "<u4").copy()
+        at = rng.choice(np.flatnonzero(list(screen_for(frozenset())(function.code))))
+        flipped = words[at] ^ 1 << rng.randrange(32)
+        words[rng.choice([at, rng.randrange(len(words))])] = rng.choice([flipped, words[at]])
+        changed = function._replace(code=words.tobytes())
+        passed.append(passes_both(verdicts, binaries.replay, changed))
+    assert 0.2 < sum(passed) / len(passed) < 0.9
 
 
 @pytest.mark.parametrize("saved", [(), ("x29", "x30"), ("x19", "x30", "d8")])
@@ -140,7 +218,23 @@ def test_a_word_that_is_no_suspect_concerns_no_frame(saved):
         instruction = ARM64.lift(raw)
         effect, jumps = instruction.effect, instruction.flow in ("branch", "jump")
         if jumps:
-            assert follow_branches(raw, [0]) == ([instruction.distance], [])
+            assert sift(raw, [0], 0) == ([instruction.distance // 4], [], False)
         stores = isinstance(effect, Fill) or (isinstance(effect, Access) and not effect.load)
         concerns = jumps or instruction.leaves or guarded & instruction.writes
         assert suspect or not (concerns or (stores and effect.base in ("sp", "x29"))), raw.hex()
+
+
+def test_sifting_leaves_each_store_to_what_is_guarded():
+    rng, count = random.Random(3), 0
+    for _ in range(6000):
+        word = rng.getrandbits(32) & ~0x1A00_03E0 | rng.choice([0x2800_03A0, 0x3800_03E0])
+        word ^= rng.choice([0, 0x40])
+        instruction = ARM64.lift(raw := word.to_bytes(4, "little"))
+        access, guards = instruction.effect, [ARM64.bits[name] for name in instruction.writes]
+        if isinstance(access, Access) and not access.load:
+            count += 1
+            guards += [slot_bit(access.base, access.offset + n) for n in range(access.size)]
+            guards += [ARM64.bits[ARM64.homes[name]] for name in access.registers if name]
+        for guard in set(guards):
+            assert sift(raw, [0], guard | ARM64.bits["sp"])[1] == [0], instruction.text
+    assert count > 500

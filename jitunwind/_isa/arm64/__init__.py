@@ -1,5 +1,6 @@
 """ARM64, with the calling convention that Windows, Linux and macOS have in common."""
 
+from jitunwind._isa.arm64.body import BODY
 from jitunwind._isa.arm64.opcodes import ROWS
 from jitunwind._isa.arm64.registers import ALIASES, BITS, DWARF_COLUMNS, HOMES, PRESERVED
 from jitunwind._isa.arm64.screen import touches
@@ -28,6 +29,7 @@ ARM64 = Architecture(
     lift=lift,
     touches=touches,
     pending_conditions=lambda read, floor, offset: None if (offset - floor) % 4 else (),
+    body=BODY,
     rows=ROWS,
     end=b"\xe4",
     phantom_bit=Field(0, 0),
