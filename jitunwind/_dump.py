@@ -1,4 +1,4 @@
-"""Shows each code of a block beside its instruction."""
+"""Shows each code of a block, or each rule, beside its instruction."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jitunwind._analysis.program import Segment, code_bytes
 from jitunwind._isa import Architecture, architecture
 from jitunwind._isa.steps import Code
+from jitunwind._rules import Rules
 from jitunwind._xdata.block import Block, block_list
 from jitunwind._xdata.codes import extent
 from jitunwind._xdata.record import Record
@@ -31,11 +32,13 @@ class Listing(NamedTuple):
     epilogs: list[list[Row]]
 
 
-def dump(code: bytes, blocks: Iterable[Block], *, body: bool = False) -> str:
-    """A readable listing of a function's blocks. `code` starts where their offsets count from.
+def dump(code: bytes, blocks: Rules | Iterable[Block], *, body: bool = False) -> str:
+    """A readable listing of a function's blocks or rules. `code` starts where offsets count from.
 
-    With `body`, the instructions that have no code are listed too.
+    With `body`, the instructions that have no code or no new rule are listed too.
     """
+    if isinstance(blocks, Rules):
+        return _dump_rules(code_bytes(code), blocks, body)
     section, lines = Segment(0, code_bytes(code)), []
     for block in block_list(blocks):
         record = block.decode()
@@ -43,6 +46,20 @@ def dump(code: bytes, blocks: Iterable[Block], *, body: bool = False) -> str:
         bodies = list(_bodies(section, block, record)) if body else []
         lines += [heading(block), *record_lines(record, rows, bodies=bodies)]
     return "\n".join(lines)
+
+
+def _dump_rules(code: bytes, rules: Rules, body: bool) -> str:
+    """Each rule beside the first instruction that it holds before."""
+    arch, table = rules._arch, []
+    for (offset, rule), end in zip(rules, [*rules._offsets[1:], rules.length], strict=True):
+        instructions = arch.each_instruction(code[offset:end])
+        raw = next(instructions, b"")
+        table.append((f"{offset:#06x}", arch.lift(raw).text if raw else "", str(rule)))
+        for following in instructions if body else ():
+            offset, raw = offset + len(raw), following
+            table.append((f"{offset:#06x}", arch.lift(raw).text, ""))
+    widths = _widths(table)
+    return "\n".join([f"rules 0x0..{rules.length:#x}", *(_line(cells, widths) for cells in table)])
 
 
 def _bodies(section: Segment, block: Block, record: Record) -> Iterator[list[Row]]:
@@ -105,10 +122,7 @@ def record_lines(
         titles[2:] = [*chain.from_iterable(("body", title) for title in titles[2:]), "body"]
         parts[2:] = [*chain.from_iterable(zip(bodies, rows.epilogs, strict=False)), bodies[-1]]
     tables = [list(map(_cells, part)) for part in parts]
-    widths = [
-        max([least, *(len(cells[column]) for table in tables for cells in table)])
-        for column, least in enumerate(_LEAST_WIDTHS)
-    ]
+    widths = _widths([*chain.from_iterable(tables)])
     for title, table in zip(titles, tables, strict=True):
         if table:
             yield f"  {title}"
@@ -122,6 +136,14 @@ def _cells(row: Row) -> tuple[str, ...]:
     place = "" if row.address is None else f"{row.address:#06x}"
     code = row.code
     return place, row.instruction, code.raw.hex(" ") if code else "", str(code or "")
+
+
+def _widths(table: Sequence[Sequence[str]]) -> list[int]:
+    """Of each column but the last."""
+    columns = list(zip(*table, strict=True))[:-1]
+    return [
+        max(least, *map(len, cells)) for least, cells in zip(_LEAST_WIDTHS, columns, strict=False)
+    ]
 
 
 def _line(cells: Sequence[str], widths: Sequence[int]) -> str:

@@ -100,10 +100,10 @@ def _runs(given: Iterable[object], address: int | None) -> list[_Run]:
             if address is None:
                 raise UnwindError("blocks need the address of their function")
             runs.append(_run(address, item))
-        elif isinstance(item, Entry):
+        elif isinstance(item, Entry) and (info := item.rules or item.block):
             if address is not None:
                 raise UnwindError("entries have their own addresses, so leave out `address`")
-            runs.append(_run(item.address, item.block))
+            runs.append(_run(item.address, info))
         else:
             raise UnwindError(f"eh_frame needs blocks or entries, not {type(item).__name__}")
     if address is not None and not runs:

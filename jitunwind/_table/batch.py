@@ -1,14 +1,14 @@
 """The arrays that describe many functions, and what can be wrong with them."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from jitunwind._errors import UnwindError
+from jitunwind._errors import UnwindError, each
 from jitunwind._frames.shape import FrameShape
 from jitunwind._isa import Architecture
 from jitunwind._table.storage import Integers, repeated, runs, starts_of
@@ -32,6 +32,13 @@ class Batch:
     def error(self, index: int, cause: str) -> UnwindError:
         address = (self.base + int(self.starts[index])) % (1 << 64)
         return UnwindError(cause, place=f"function {index} at {address:#x}")
+
+    def listed(self, values: Iterable[object], name: str) -> list[object]:
+        """One for each function."""
+        listed = list(each(values, f"{name} must be a list"))
+        if len(listed) != len(self.starts):
+            raise UnwindError(f"there are {len(self.starts)} addresses, but {len(listed)} {name}")
+        return listed
 
     def check_arrays(self) -> None:
         """Raise unless the arrays fit together."""

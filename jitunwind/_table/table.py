@@ -5,9 +5,8 @@ base                                base + size
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass
-from itertools import repeat
 from threading import Lock
 from typing import Any
 
@@ -17,17 +16,20 @@ from numpy.typing import ArrayLike, NDArray
 from jitunwind._errors import UnwindError, each, integer
 from jitunwind._frames.shape import FrameShape
 from jitunwind._isa import architecture
+from jitunwind._rules import Rules
 from jitunwind._table.batch import Batch, Faults, integer_array, integers
 from jitunwind._table.batch_encoder import CHUNK, EncodedBatch
 from jitunwind._table.pool import XdataPool
-from jitunwind._table.storage import GrowingBytes, Integers, SortedRows
-from jitunwind._table.validate import checked_blocks
+from jitunwind._table.storage import GrowingBytes, Integers, SortedRows, Words
+from jitunwind._table.validate import checked_blocks, checked_name
 from jitunwind._xdata.block import Block, unchecked_block
+from jitunwind._xdata.regions import blocks_for
 
 # A row for each block, from the RVA of its first byte to that of its last. PACKED is its packed
 # word, or zero if it has the pool's block of the number XDATA. FUNCTION is the RVA that it was
 # added at, and OWNER an index into the list of owners.
 _COLUMNS = _START, _PACKED, _XDATA, _LAST, _FUNCTION, _OFFSET, _OWNER = range(7)
+_RULES = 3  # as PACKED, marks the one row of a function with rules; no packed word has this flag
 _REACH = 1 << 32
 _OUT_OF_REACH = "its .xdata would lie beyond the reach of a 32-bit RVA"
 _CACHED_ENTRIES = 1024
@@ -36,18 +38,21 @@ _CATCHING_UP = Lock()  # several threads may read `pdata` at once
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """One block of a table, with the `address`, `owner` and `offset` that it was added with."""
+    """One block of a table or else a function's rules, and what it was added with."""
 
     address: int
-    block: Block
+    block: Block | None
     owner: Any
     offset: int
+    rules: Rules | None = None
+    name: str | None = None
 
 
 class FunctionTable:
-    """The unwind info of the code from `base` up to `base + size`, as Windows takes it.
+    """The unwind info of the code from `base` up to `base + size`.
 
-    RVAs count from `base`, and `xdata` belongs directly behind the code, at `base + size`.
+    RVAs count from `base`, and `xdata` belongs directly behind the code, at `base + size`. Rules
+    are converted to Windows' blocks only when `pdata` or `xdata` is read.
     """
 
     def __init__(self, arch: str, base: int, size: int) -> None:
@@ -69,7 +74,12 @@ class FunctionTable:
         self._pool = XdataPool(limit=self._reach - self._size)
         self._owners: list[object] = []
         self._vacant_owners: list[int] = []
-        self._pdata = GrowingBytes()  # of the first rows; `pdata` catches up with the rest
+        self._names: dict[int, str] = {}  # by the function's RVA, like the next three
+        self._rules: dict[int, Rules] = {}
+        self._unconverted: dict[int, Rules] = {}
+        self._converted: dict[int, list[tuple[int, int, int]]] = {}  # START, PACKED and XDATA
+        # Of the first rows; `pdata` catches up with the rest.
+        self._pdata, self._pdata_rows = GrowingBytes(), 0
         self._entries: dict[int, Entry] = {}  # the latest that were asked for, by start
         # Each registration's set gains the address of every function that is added or removed.
         self._journals: dict[object, set[int]] = {}
@@ -90,23 +100,28 @@ class FunctionTable:
     def pdata(self) -> NDArray[np.uint32]:
         """A read-only row of two words for each block, in address order."""
         with _CATCHING_UP:
-            if (done := self._pdata.length // 8) < len(self):
-                starts, packed, numbers = self._rows.tail(done, slice(_LAST)).T
+            self._convert()
+            if self._pdata_rows < len(self):
+                rows = self._rows.tail(self._pdata_rows, slice(_LAST))
+                starts, packed, numbers = (self._as_blocks(rows) if self._rules else rows).T
                 xdata = self._size + np.asarray(self._pool.offsets)[numbers]
                 words = starts | self._arch.thumb_bit, np.where(packed, packed, xdata)
                 self._pdata.append(np.array(words, "<u4").T.tobytes())
+                self._pdata_rows = len(self)
         return np.frombuffer(self._pdata.view(), "<u4").reshape(-1, 2)
 
     @property
     def xdata(self) -> NDArray[np.uint8]:
         """The read-only bytes that `pdata` expects at `base + size`."""
+        with _CATCHING_UP:
+            self._convert()
         return np.frombuffer(self._pool.data.view(), np.uint8)
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, row: int) -> Entry:
-        """The entry of a row of `pdata`. -1 is not the last row: `lookup_rows` means none by it."""
+        """The entry of a row. -1 is not the last row: `lookup_rows` means none by it."""
         if not 0 <= integer(row, "a row") < len(self):
             raise IndexError(f"a table of {len(self)} rows has no row {row}")
         return self._entry(self._rows[int(row)])
@@ -126,34 +141,39 @@ class FunctionTable:
         return vars(self) | {"_journals": {}, "_entries": {}}
 
     def __copy__(self) -> "FunctionTable":
-        """Shares nothing but the owners."""
-        return deepcopy(self, {id(self._owners): self._owners.copy()})
+        """Shares nothing but the owners, and the rules, which cannot change."""
+        shared = self._owners, self._rules, self._unconverted
+        return deepcopy(self, {id(items): copy(items) for items in shared})
 
     def add(
-        self, address: int, blocks: Iterable[Block], *, owner: object = None, offset: int = 0
+        self,
+        address: int,
+        blocks: Rules | Iterable[Block],
+        *,
+        owner: object = None,
+        offset: int = 0,
+        name: str | None = None,
     ) -> None:
-        """Adds all blocks of a function, funclet or cold part whose code is at `address`.
+        """Adds the rules or all blocks of a function, funclet or cold part at `address`.
 
-        `offset` is where that code counts as starting within its `owner`.
+        `offset` is where that code counts as starting within its `owner`. `name` is what debuggers
+        and profilers show.
         """
         address, offset = integer(address, "address"), integer(offset, "offset")
-        start, pool = address - self._base, self._pool
+        start = address - self._base
         try:
             if not 0 <= offset < _REACH:
                 raise UnwindError(f"its offset must fit 32 bits, which {offset} does not")
-            blocks, padded = checked_blocks(self._arch, self._reach, blocks)
-            self._check_place(start, end := start + blocks[-1].end)
-            if pool.first_beyond(padded, len(b"".join(padded))) is not None:
-                raise UnwindError(_OUT_OF_REACH)
+            if name is not None:
+                checked_name(name)
+            if isinstance(blocks, Rules):
+                self._add_rules(start, blocks, offset, owner)
+            else:
+                self._add_blocks(start, blocks, offset, owner)
         except UnwindError as error:
             raise UnwindError(str(error), place=f"function at {address:#x}") from None
-
-        self._occupy(start, end)
-        kept = self._keep(owner)
-        for index, block in enumerate(blocks):
-            first, last, packed = start + block.start, start + block.end - 1, block.packed or 0
-            xdata = 0 if packed else pool.acquire(padded[index])
-            self._rows.insert([first, packed, xdata, last, start, offset, kept])
+        if name is not None:
+            self._names[start] = name
         for journal in self._journals.values():
             journal.add(address)
 
@@ -169,6 +189,7 @@ class FunctionTable:
         owners: Iterable[object] | None = None,
         layout: str = "compact",
         code: bytes | bytearray | memoryview | None = None,
+        names: Iterable[str] | None = None,
     ) -> None:
         """Adds many functions, with the same result as encoding and adding each in turn.
 
@@ -190,21 +211,20 @@ class FunctionTable:
             integers(epilog_offsets, "epilog_offsets"),
         )
         batch.check_arrays()
-        owners = repeat(None, len(starts)) if owners is None else owners
-        owners = list(each(owners, "owners must be a list"))
-        if len(owners) != len(starts):
-            raise UnwindError(f"there are {len(starts)} addresses, but {len(owners)} owners")
+        owners = batch.listed([None] * len(starts) if owners is None else owners, "owners")
+        names = [] if names is None else list(map(checked_name, batch.listed(names, "names")))
         if len(starts):
             encoded = EncodedBatch(batch, self._check_batch(batch), layout, _view(code))
             sizes, xdata = encoded.xdata_sizes(), encoded.each_xdata()
             if (index := self._pool.first_beyond(xdata, int(sizes.sum()))) is not None:
                 raise batch.error(int(encoded.functions[sizes > 0][index]), _OUT_OF_REACH)
             self._insert_batch(batch, encoded, self._keep_all(owners))
+            self._names.update(zip(map(int, starts), names, strict=False))
             for journal in self._journals.values():
                 journal.update(self._base + start for start in starts.tolist())
 
     def remove(self, address: int) -> None:
-        """Removes the blocks that were added at `address`."""
+        """Removes what was added at `address`."""
         function = integer(address, "address") - self._base
         row = self._overlapping(function, function)
         if not row or row[_FUNCTION] != function:
@@ -212,6 +232,11 @@ class FunctionTable:
             raise UnwindError(f"no function was added at {address:#x}{inside}")
         self._owners[row[_OWNER]] = None
         self._vacant_owners.append(row[_OWNER])
+        for _, packed, number in self._converted.pop(function, ()):
+            if not packed:
+                self._pool.release(number)
+        for by_function in self._names, self._rules, self._unconverted:
+            by_function.pop(function, None)
         while row and row[_FUNCTION] == function:
             self._rows.delete(row[_START])
             self._entries.pop(row[_START], None)
@@ -219,7 +244,8 @@ class FunctionTable:
                 self._pool.release(row[_XDATA])
             row = self._overlapping(row[_LAST] + 1, row[_LAST] + 1)
         highest = self._rows.floor(self._size)
-        self._pdata, self._top = GrowingBytes(), highest[_LAST] + 1 if highest else 0
+        self._top = highest[_LAST] + 1 if highest else 0
+        self._pdata, self._pdata_rows = GrowingBytes(), 0
         for journal in self._journals.values():
             journal.add(self._base + function)
         # Compacting visits every row and byte, so it waits until it frees as much as it costs.
@@ -227,19 +253,68 @@ class FunctionTable:
             self._compact()
 
     def lookup(self, pc: int) -> Entry | None:
-        """The entry whose block holds this address, if there is one."""
+        """The entry that holds this address, if there is one."""
         rva = integer(pc, "pc") - self._base
         row = self._overlapping(rva, rva)
         return self._entry(row) if row else None
 
     def lookup_rows(self, pcs: ArrayLike) -> Integers:
-        """For each address of an array, the row of `pdata` whose block holds it, or -1."""
+        """For each address of an array, the row of the entry that holds it, or -1."""
         given = integer_array(pcs, "the pcs")
         flat = given.ravel()
         distances = flat.astype(np.uint64) - np.uint64(self._base)
         in_arena = (flat >= 0) & (distances < self._size)
         rvas = np.where(in_arena, distances, self._size).astype(np.int64)
         return self._overlapping_rows(rvas, rvas).reshape(given.shape)
+
+    def _add_blocks(self, start: int, blocks: Iterable[Block], offset: int, owner: object) -> None:
+        blocks, padded = checked_blocks(self._arch, self._reach, blocks)
+        self._check_place(start, end := start + blocks[-1].end)
+        if self._pool.first_beyond(padded, len(b"".join(padded))) is not None:
+            raise UnwindError(_OUT_OF_REACH)
+        self._occupy(start, end)
+        kept = self._keep(owner)
+        for index, block in enumerate(blocks):
+            first, last, packed = start + block.start, start + block.end - 1, block.packed or 0
+            xdata = 0 if packed else self._pool.acquire(padded[index])
+            self._rows.insert([first, packed, xdata, last, start, offset, kept])
+
+    def _add_rules(self, start: int, rules: Rules, offset: int, owner: object) -> None:
+        if rules.arch != self.arch:
+            raise UnwindError(f"its rules are for {rules.arch}, but the table for {self.arch}")
+        self._check_place(start, end := start + rules.length)
+        self._occupy(start, end)
+        self._rows.insert([start, _RULES, 0, end - 1, start, offset, self._keep(owner)])
+        self._rules[start] = self._unconverted[start] = rules
+
+    def _convert(self) -> None:
+        """Gives blocks to all functions that have only rules, or to none."""
+        pieces: list[tuple[int, Block, bytes]] = []
+        for start, rules in self._unconverted.items():
+            try:
+                blocks, padded = checked_blocks(self._arch, self._reach, blocks_for(rules))
+            except UnwindError as error:
+                place = self._place(start)
+                raise UnwindError(str(error), place=place, offset=error.offset) from None
+            pieces += [(start, *pair) for pair in zip(blocks, padded, strict=True)]
+        padded = [xdata for _, _, xdata in pieces]
+        if (index := self._pool.first_beyond(padded, sum(map(len, padded)))) is not None:
+            raise UnwindError(_OUT_OF_REACH, place=self._place(pieces[index][0]))
+        for start, block, xdata in pieces:
+            row = start + block.start, block.packed or 0, self._pool.acquire(xdata) if xdata else 0
+            self._converted.setdefault(start, []).append(row)
+        self._unconverted.clear()
+
+    def _as_blocks(self, rows: Words) -> Words:
+        """The first three columns, with those of a function's blocks in place of its rules."""
+        has_rules = rows[:, _PACKED] == _RULES
+        more = [row for start in rows[has_rules, _START].tolist() for row in self._converted[start]]
+        rows = np.concatenate((rows[~has_rules], np.array(more, np.uint32).reshape(-1, _LAST)))
+        return rows[np.argsort(rows[:, _START], kind="stable")]
+
+    def _place(self, function: int) -> str:
+        name = f" {self._names[function]!r}" if function in self._names else ""
+        return f"function{name} at {self._base + function:#x}"
 
     def _check_place(self, start: int, end: int) -> None:
         if start % self._arch.unit:
@@ -288,7 +363,7 @@ class FunctionTable:
     def _occupy(self, start: int, end: int) -> None:
         """Notes that rows are added between two RVAs. `_pdata` can only grow at its end."""
         if start < self._top and self._pdata.length:
-            self._pdata = GrowingBytes()
+            self._pdata, self._pdata_rows = GrowingBytes(), 0
         if end > self._top:
             self._top = end
 
@@ -323,10 +398,11 @@ class FunctionTable:
             return entry
         xdata = None if packed else self._pool.read(number)
         span = start - function, last + 1 - function
-        block = unchecked_block(self.arch, *span, xdata, packed or None)
+        rules, name = self._rules.get(start), self._names.get(function)
+        block = None if rules else unchecked_block(self.arch, *span, xdata, packed or None)
         if len(self._entries) >= _CACHED_ENTRIES:
             self._entries.clear()
-        entry = Entry(self._base + function, block, self._owners[owner], offset)
+        entry = Entry(self._base + function, block, self._owners[owner], offset, rules, name)
         self._entries[start] = entry
         return entry
 
@@ -335,6 +411,8 @@ class FunctionTable:
         rows, self._rows = self._rows.tail(0, slice(None)), SortedRows(len(_COLUMNS))
         rows[:, _XDATA] = np.where(rows[:, _PACKED], 0, numbers[rows[:, _XDATA]])
         self._rows.merge(rows)
+        for blocks in self._converted.values():
+            blocks[:] = [(at, packed, 0 if packed else int(numbers[n])) for at, packed, n in blocks]
 
     def _span(self, start: int, end: int) -> str:
         return f"{self._base + start:#x}-{self._base + end:#x}"

@@ -1,4 +1,4 @@
-"""What a table requires of the blocks of one function, wherever it is placed."""
+"""What a table requires of the blocks and the name of one function, wherever it is placed."""
 
 from collections.abc import Iterable
 
@@ -33,6 +33,12 @@ def checked_blocks(
     if not checked:
         raise UnwindError("it has no blocks")
     return checked, padded
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise UnwindError(f"a name must be text, not {type(name).__name__}")
+    return name
 
 
 def _padded(key: tuple[Architecture, int, int, bytes | None, int | None]) -> bytes:

@@ -6,9 +6,10 @@ from itertools import groupby
 from struct import calcsize
 from typing import Literal, NamedTuple
 
+from jitunwind._errors import assert_never
 from jitunwind._isa import Architecture
 from jitunwind._isa.steps import Code
-from jitunwind._rules import Address
+from jitunwind._rules import Address, Rule
 from jitunwind._xdata.rules import FoldedRule
 
 # Where ARM64's CONTEXT keeps each register. A d register is the low half of a 16-byte one.
@@ -45,26 +46,51 @@ class Plan(NamedTuple):
     caller_sp: Address
     loads: tuple[Load, ...]
     signed: bool
+    kept: frozenset[str]  # the registers that still have the caller's values, unless loaded
+    moves: tuple[tuple[str, str], ...] = ()  # a caller's register, and the one that has its value
+    outermost: bool = False  # the return address is gone
+
+
+@lru_cache(maxsize=4096)
+def plan_of(arch: Architecture, rule: Rule) -> Plan:
+    """For a function's own rule. `arch` has the registers that the function preserves."""
+    (base, distance), slots, moves = rule.caller_sp, {}, []
+    for name, location in rule.saved.items():
+        match location:
+            case Address():
+                slots[name] = location
+            case int():
+                slots[name] = Address(base, distance + location)
+            case str():
+                moves.append((name, location))
+            case None:
+                pass
+            case _:
+                assert_never(location)
+    loads, kept = _loads(arch, slots), arch.preserved.difference(rule.saved)
+    outermost = arch.link in rule.saved and rule.saved[arch.link] is None
+    return Plan("call", rule.caller_sp, loads, bool(rule.key), kept, tuple(moves), outermost)
 
 
 @lru_cache(maxsize=4096)
 def plan_for(arch: Architecture, rule: FoldedRule) -> Plan | str:
     """The plan of a rule with at most one special code, or the reason why it has none."""
     # A callee may use the slot of a volatile register for anything, as with homed arguments.
-    preserved = {name: at for name, at in rule.saved.items() if name in arch.preserved}
+    kept, signed = arch.preserved, bool(rule.key)
+    preserved = {name: at for name, at in rule.saved.items() if name in kept}
     if not rule.special:
-        return Plan("call", rule.caller_sp, _loads(arch, preserved), bool(rule.key))
+        return Plan("call", rule.caller_sp, _loads(arch, preserved), signed, kept)
     code, sp = rule.special[0]
     if code.name == "clear_unwound_to_call":
-        return Plan("clear_unwound_to_call", sp, _loads(arch, preserved), bool(rule.key))
+        return Plan("clear_unwound_to_call", sp, _loads(arch, preserved), signed, kept)
     if code.name == "machine_frame":
         # An interrupt's stub saves volatile registers too. Predicates are no integers.
         saved = {name: at for name, at in rule.saved.items() if name[0] != "p"}
         saved |= _fields(sp, _MACHINE_FRAME)
-        return Plan("machine_frame", Address(saved["sp"], 0), _loads(arch, saved), bool(rule.key))
+        return Plan("machine_frame", Address(saved["sp"], 0), _loads(arch, saved), signed, kept)
     if code.name == "context":
         saved = _fields(sp, _CONTEXT)
-        return Plan("context", Address(saved["sp"], 0), _loads(arch, saved), signed=False)
+        return Plan("context", Address(saved["sp"], 0), _loads(arch, saved), False, kept)
     return unknown_frame(code)
 
 

@@ -1,14 +1,17 @@
-"""What a block says about one pc. Nothing here depends on a stack, so all of it is cached."""
+"""What a block or rules say about one pc. Nothing here depends on a stack, so it is cached."""
 
+from bisect import bisect_right
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import chain, dropwhile
+from math import inf
 from typing import Literal, NamedTuple
 
 from jitunwind._errors import UnwindError
 from jitunwind._isa import Architecture
 from jitunwind._isa.steps import Code
-from jitunwind._walk.loads import Plan, plan_for, unknown_frame
+from jitunwind._rules import Rule, Rules
+from jitunwind._walk.loads import Plan, plan_for, plan_of, unknown_frame
 from jitunwind._xdata.block import decoded
 from jitunwind._xdata.record import Record
 from jitunwind._xdata.rules import BlockRules, FoldedRule, Span
@@ -17,7 +20,7 @@ Part = Literal["prolog", "body", "epilog", "leaf", "outside"]
 
 
 class Site(NamedTuple):
-    """What the walker needs to know of one place in a block."""
+    """What the walker needs to know of one place in a function."""
 
     part: Part
     plan: Plan | str  # or the reason why the frame cannot be unwound
@@ -25,6 +28,28 @@ class Site(NamedTuple):
     handler_data: bytes = b""
     # In a conditional epilog: its condition, and the site that applies unless that holds.
     unless: "tuple[str, Site] | None" = None
+
+
+def site_in(rules: Rules, offset: int, interrupted: bool) -> Site:
+    """The site of an interruption at this offset, or of a call that returns to it."""
+    row = bisect_right(rules._offsets, offset if interrupted else offset - 1) - 1
+    plan = plan_of(rules._premises.convention(rules._arch), rules._rules[row])
+    return Site(_part(rules._rules, row) if interrupted else "body", plan)
+
+
+def _part(rows: list[Rule], row: int) -> Part:
+    """Rules have no scopes. An epilog has less of a frame than before, and a prolog than after."""
+    size = _extent(rows[row])
+    if row and size < _extent(rows[row - 1]):
+        return "epilog"
+    return "prolog" if row + 1 < len(rows) and size < _extent(rows[row + 1]) else "body"
+
+
+def _extent(rule: Rule) -> tuple[float, ...]:
+    """Grows with each step that builds a frame."""
+    from_sp = rule.caller_sp.base == "sp"
+    depth = rule.caller_sp.offset if from_sp else inf if rule.depth is None else rule.depth
+    return bool(rule.key), len(rule.saved), not from_sp, depth
 
 
 # The caches take a block's two forms apart from its offsets, so that equal frames share an item.

@@ -2,18 +2,17 @@
 
 import struct
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
 from jitunwind._errors import UnwindError, integer
 from jitunwind._isa import architecture
-from jitunwind._rules import Address
+from jitunwind._rules import LEAF, Address
 from jitunwind._table.table import Entry, FunctionTable
-from jitunwind._walk.loads import CONTEXT_FLAGS, UNWOUND_TO_CALL, Plan, plan_for
+from jitunwind._walk.loads import CONTEXT_FLAGS, UNWOUND_TO_CALL, Plan, plan_of, size_of
 from jitunwind._walk.registers import checked, holds, without_signature
-from jitunwind._walk.sites import Part, Site, site_at
-from jitunwind._xdata.rules import fold
+from jitunwind._walk.sites import Part, Site, site_at, site_in
 
 ReadMemory = Callable[[int, int], bytes | bytearray | memoryview | None]
 
@@ -25,8 +24,9 @@ class Frame:
     """One activation on a stack. No address in its fields has a Thumb bit.
 
     `registers` holds those whose value in this frame is known, with pc and sp. `saved_at` gives the
-    address that each was read from; the others are still in the processor. `pc` is the next
-    instruction to run: a return address, unless the frame was `interrupted`.
+    address that each was read from; the others are still in the processor, in the register that
+    `held_in` names or else in their own. `pc` is the next instruction to run: a return address,
+    unless the frame was `interrupted`.
     """
 
     pc: int
@@ -39,9 +39,11 @@ class Frame:
     offset: int | None
     handler: int | None
     handler_data: bytes
+    name: str | None = None
+    held_in: Mapping[str, str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
-        place = "" if self.offset is None else f" of {self.owner!r}+{self.offset:#x}"
+        place = "" if self.offset is None else f" of {self.name or self.owner!r}+{self.offset:#x}"
         return f"<Frame pc={self.pc:#x} sp={self.sp:#x} {self.part}{place}>"
 
 
@@ -54,7 +56,7 @@ def walk(
     vector_length: int | None = None,
     address_bits: int = 48,
 ) -> Iterator[Frame]:
-    """Yields the frames of a stack, from the innermost to the first outside the table's arena.
+    """Yields the frames of a stack, from the innermost to the outermost or one outside the arena.
 
     `read_memory(address, size)` returns that many bytes. Pass `interrupted=False` if the pc is a
     return address. `vector_length` is SVE's, in bytes. The signature of a return address lies above
@@ -72,16 +74,24 @@ def walk(
     if not 32 <= address_bits <= 55:
         raise UnwindError(f"address_bits must be from 32 to 55, not {address_bits}")
     walker = _Walker(table, read_memory, vector_length, address_bits)
-    return walker.frames(walker.state(checked(walker.arch, registers), {}, bool(interrupted)))
+    first = _State(checked(walker.arch, registers), {}, {}, bool(interrupted))
+    return walker.frames(walker.entered(first))
 
 
 @dataclass(slots=True)
 class _State:
-    """The registers of one frame, and where on the stack each was found."""
+    """The registers of one frame, and where each was found."""
 
     registers: dict[str, int]
     saved_at: dict[str, int]
+    held_in: dict[str, str]
     interrupted: bool
+
+    def keep_only(self, names: frozenset[str]) -> None:
+        for name in self.registers.keys() - names:
+            del self.registers[name]
+            self.saved_at.pop(name, None)
+            self.held_in.pop(name, None)
 
 
 class _Walker:
@@ -102,13 +112,13 @@ class _Walker:
         self._address_limit = 1 << 8 * self.arch.word
 
     def frames(self, state: _State) -> Iterator[Frame]:
-        # sp never goes down, so only frames with one sp can form a cycle.
-        pcs_at_this_sp: set[int] = set()
-        depth = 0
+        # A cycle never takes sp higher than it has been.
+        pcs_since_highest: set[int] = set()
+        depth, highest = 0, state.registers["sp"]
         while True:
             pc, sp = state.registers["pc"], state.registers["sp"]
             try:
-                if pc in pcs_at_this_sp:
+                if pc in pcs_since_highest:
                     raise UnwindError("the walk has been here before, so the stack is cyclic")
                 entry, site = self._locate(state)
                 yield self._frame(state, entry, site)
@@ -116,24 +126,28 @@ class _Walker:
                     return
                 if isinstance(site.plan, str):
                     raise UnwindError(site.plan)
+                if site.plan.outermost:
+                    return
                 state = self._caller(state, site.plan)
             except UnwindError as error:
                 place = f"frame {depth} (pc {pc:#x}, sp {sp:#x})"
                 raise UnwindError(error.cause, place=place) from error.__cause__
-            if state.registers["sp"] == sp:
-                pcs_at_this_sp.add(pc)
+            if state.registers["sp"] > highest:
+                highest = state.registers["sp"]
+                pcs_since_highest.clear()
             else:
-                pcs_at_this_sp.clear()
+                pcs_since_highest.add(pc)
             depth += 1
 
-    def state(self, values: dict[str, int], saved_at: dict[str, int], interrupted: bool) -> _State:
-        values["pc"] &= ~self.arch.thumb_bit
-        if not interrupted:
-            known = self.arch.preserved - {self.arch.link} | {"pc", "sp"}
-            for name in values.keys() - known:
-                del values[name]
-                saved_at.pop(name, None)
-        return _State(values, saved_at, interrupted)
+    def entered(self, state: _State) -> _State:
+        """Makes a frame's state of a whole set of registers."""
+        state.registers["pc"] &= ~self.arch.thumb_bit
+        if not state.interrupted:
+            known, entry = self.arch.preserved, self._table.lookup(state.registers["pc"] - 1)
+            if entry and entry.rules:
+                known |= entry.rules._premises.convention(self.arch).preserved
+            state.keep_only(known - {self.arch.link} | {"pc", "sp"})
+        return state
 
     def _locate(self, state: _State) -> tuple[Entry | None, Site]:
         arch, table, pc = self.arch, self._table, state.registers["pc"]
@@ -144,10 +158,12 @@ class _Walker:
         if pc % arch.unit:
             raise UnwindError(f"the pc is not a multiple of {arch.unit}")
         entry = table.lookup(inside)
-        if entry is None:
+        if entry and entry.rules:
+            return entry, site_in(entry.rules, pc - entry.address, state.interrupted)
+        if entry is None or entry.block is None:
             if not state.interrupted:
                 raise UnwindError("this return address is in the arena, but in no function")
-            return None, Site("leaf", plan_for(arch, fold(arch, ())))
+            return None, Site("leaf", plan_of(arch, LEAF))
         block = entry.block
         offset = pc - entry.address - block.start
         site = site_at(
@@ -174,35 +190,46 @@ class _Walker:
             offset=entry.offset + pc - entry.address if entry else None,
             handler=None if site.handler is None else self._table.base + site.handler,
             handler_data=site.handler_data,
+            name=entry.name if entry else None,
+            held_in=MappingProxyType(state.held_in),
         )
 
     def _caller(self, callee: _State, plan: Plan) -> _State:
         link = self.arch.link
         sp = self._caller_sp(callee.registers, plan)
-        values, saved_at = self._restore(callee, plan)
+        caller = self._restore(callee, plan)
+        values, saved_at = caller.registers, caller.saved_at
         values["sp"] = sp
         if plan.signed and link in values:
             values[link] = without_signature(values[link], self._address_bits)
         if plan.entrance == "context":
             del saved_at[CONTEXT_FLAGS]
-            return self.state(values, saved_at, not values.pop(CONTEXT_FLAGS) & UNWOUND_TO_CALL)
+            caller.interrupted = not values.pop(CONTEXT_FLAGS) & UNWOUND_TO_CALL
+            return self.entered(caller)
         if plan.entrance != "machine_frame":
             if link not in values:
-                why = "is not known" if callee.interrupted else "was overwritten by its call"
-                raise UnwindError(f"the frame has not saved {link}, which {why}")
+                raise UnwindError(self._why_no_return_address(callee, plan))
             values["pc"] = values.pop(link)
             if link in saved_at:
                 saved_at["pc"] = saved_at.pop(link)
-        if plan.entrance == "call":  # its plan loads no volatile register, so none must go
-            values["pc"] &= ~self.arch.thumb_bit
-            return _State(values, saved_at, False)
-        return self.state(values, saved_at, True)
+            elif link in caller.held_in:
+                caller.held_in["pc"] = caller.held_in.pop(link)
+        values["pc"] &= ~self.arch.thumb_bit
+        return caller
+
+    def _why_no_return_address(self, callee: _State, plan: Plan) -> str:
+        if holder := dict(plan.moves).get(self.arch.link):
+            return f"the return address is in {holder}, which is not known"
+        why = "is not known" if callee.interrupted else "was overwritten by its call"
+        return f"the frame has not saved {self.arch.link}, which {why}"
 
     def _caller_sp(self, registers: dict[str, int], plan: Plan) -> int:
         sp = self._evaluate(plan.caller_sp, registers)
         called = plan.entrance == "call"
         alignment = self.arch.sp_alignment if called else self.arch.word
-        if sp < registers["sp"]:
+        # A callee that has freed its stack arguments is above its caller, and its rule says so.
+        lowest = 0 if plan.caller_sp.base == "sp" else registers["sp"]
+        if sp < lowest:
             raise UnwindError(f"the caller's sp would be {sp:#x}, which is below this frame")
         if sp >= self._address_limit:
             raise UnwindError(f"the caller's sp would be {sp:#x}, which is past the last address")
@@ -210,19 +237,28 @@ class _Walker:
             raise UnwindError(f"the caller's sp would be {sp:#x}, not a multiple of {alignment}")
         return sp
 
-    def _restore(self, callee: _State, plan: Plan) -> tuple[dict[str, int], dict[str, int]]:
+    def _restore(self, callee: _State, plan: Plan) -> _State:
         """The caller's registers and their slots. What the callee left alone carries over."""
         values, saved_at = callee.registers.copy(), callee.saved_at.copy()
-        # After a call, the volatile registers are gone already.
-        for name in values.keys() - self.arch.preserved if callee.interrupted else ("pc", "sp"):
-            del values[name]
-            saved_at.pop(name, None)
+        caller = _State(values, saved_at, callee.held_in.copy(), plan.entrance != "call")
+        caller.keep_only(plan.kept)
+        for name, source in plan.moves:
+            if source in callee.registers:
+                values[name] = callee.registers[source] % (1 << 8 * size_of(self.arch, name))
+                if source in callee.saved_at:
+                    saved_at[name] = callee.saved_at[source]
+                else:
+                    caller.held_in[name] = callee.held_in.get(source, source)
         for address, layout, size, names, offsets in plan.loads:
             start = self._evaluate(address, callee.registers)
             loaded = struct.unpack(layout, self._read(start, size))
             for name, value, offset in zip(names, loaded, offsets, strict=True):
                 values[name], saved_at[name] = value, start + offset
-        return values, saved_at
+        if caller.held_in:
+            caller.held_in = {
+                name: at for name, at in caller.held_in.items() if name not in saved_at
+            }
+        return caller
 
     def _evaluate(self, address: Address, registers: dict[str, int]) -> int:
         base, offset = address

@@ -28,7 +28,8 @@ def roots(table: Table, version: Version, frame: Frame, caller_sp: int | None) -
         raise UnwindError(f"roots need a Frame from walk, not {type(frame).__name__}")
     try:
         if caller_sp is not None:
-            caller_sp = number(caller_sp, "caller_sp", range(frame.sp, 1 << 64))
+            lowest = 0 if frame.part == "epilog" else frame.sp  # it may have freed its arguments
+            caller_sp = number(caller_sp, "caller_sp", range(lowest, 1 << 64))
         return _merged(_located(table, version, frame, caller_sp))
     except UnwindError as error:
         raise UnwindError(error.cause, place=repr(frame), offset=frame.offset) from None
@@ -41,7 +42,8 @@ def _located(table: Table, version: Version, frame: Frame, caller_sp: int | None
         if slot.offset is None:
             _value(frame, slot.base, slot)
             address = frame.saved_at.get(slot.base)
-            return Root(slot=slot, address=address, register=slot.base if address is None else None)
+            register = frame.held_in.get(slot.base, slot.base) if address is None else None
+            return Root(slot=slot, address=address, register=register)
         name = bases.get(slot.base)
         base = _value(frame, name, slot) if name else caller_sp
         if base is None:
@@ -52,7 +54,8 @@ def _located(table: Table, version: Version, frame: Frame, caller_sp: int | None
 
     def survives_a_call(slot: Slot) -> bool:
         if slot.offset is None:
-            return slot.base in _SURVIVE_A_CALL
+            # A JIT's own convention may keep more, and then the walk knows them.
+            return slot.base in _SURVIVE_A_CALL or slot.base in frame.registers
         return (locate(slot).address or 0) >= frame.sp + table.header.outgoing_area
 
     tracked = _tracked(table, version, frame)

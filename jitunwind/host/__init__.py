@@ -74,7 +74,7 @@ def register(
     Windows needs `xdata_room`, the bytes that are reserved and writable behind the arena.
     On Linux and macOS, `personality` is the address of the functions' personality routine, and
     `lsda` maps a function's address to that of its data, and is read as the function is registered.
-    On Linux, `gdb` and `perf_map` also tell those tools, which name each function after its owner.
+    On Linux, `gdb` and `perf_map` also tell those tools, which show each function's name or owner.
     """
     if not isinstance(table, FunctionTable):
         raise UnwindError(f"register needs a FunctionTable, not {type(table).__name__}")

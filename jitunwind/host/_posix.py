@@ -67,12 +67,12 @@ class FrameTable:
         entries, entry = [], self._table.lookup(address)
         while entry and entry.address == address:
             entries.append(entry)
-            entry = self._table.lookup(address + entry.block.end)
+            entry = self._table.lookup(address + _end(entry))
         return entries
 
     def _prepare(self, entries: list[Entry]) -> tuple[int, int, str, EhFrame]:
         """The address, size, name and section of a function."""
-        first, size = entries[0], entries[-1].block.end
+        first, size = entries[0], _end(entries[-1])
         lsda = None if self._lsda is None else self._lsda.get(first.address)
         frames = eh_frame(entries, personality=self._personality, lsda=lsda)
         name = _name(first) if self._debugger or self._perf_map else ""
@@ -96,10 +96,15 @@ class FrameTable:
             self._debugger.remove(self._symbol_files.pop(address))
 
 
+def _end(entry: Entry) -> int:
+    """Counted from the function's address."""
+    return entry.rules.length if entry.rules else entry.block.end if entry.block else 0
+
+
 def _name(entry: Entry) -> str:
-    """The owner as one printable line, since a perf map ends a name at a newline and ELF at NUL."""
-    name = "" if entry.owner is None else str(entry.owner)
+    """One printable line, since a perf map ends a name at a newline and ELF at NUL."""
+    name = entry.name or ("" if entry.owner is None else str(entry.owner))
     if not name.isprintable():
         name = repr(name)[1:-1]
     name = name or f"jit_{entry.address:x}"
-    return f"{name}.part.{entry.offset}" if entry.offset else name
+    return f"{name}.part.{entry.offset}" if entry.offset and not entry.name else name
