@@ -57,7 +57,7 @@ def is_harmless(
             return False
         if code[last : last + 4] != reader.plain_return:
             tails.append(last)
-        suspects += compress(range(at, start >> 2), marks[at:])
+        suspects += compress(range(at, start >> 2), marks[at : start >> 2])
         shut.append(range(start + 4 >> 2, at := last + 4 >> 2))
     if at < len(marks):
         suspects += compress(range(at, len(marks)), marks[at:])
