@@ -47,6 +47,12 @@ class Frame:
         return f"<Frame pc={self.pc:#x} sp={self.sp:#x} {self.part}{place}>"
 
 
+class _Draft:
+    """Laid out like a `Frame`, but not frozen, which makes it much quicker to fill."""
+
+    __slots__ = Frame.__slots__
+
+
 def walk(
     table: FunctionTable,
     registers: Mapping[str, int],
@@ -178,21 +184,18 @@ class _Walker:
         return entry, site
 
     def _frame(self, state: _State, entry: Entry | None, site: Site) -> Frame:
-        pc = state.registers["pc"]
-        return Frame(
-            pc=pc,
-            sp=state.registers["sp"],
-            interrupted=state.interrupted,
-            registers=MappingProxyType(state.registers),
-            saved_at=MappingProxyType(state.saved_at),
-            part=site.part,
-            owner=entry.owner if entry else None,
-            offset=entry.offset + pc - entry.address if entry else None,
-            handler=None if site.handler is None else self._table.base + site.handler,
-            handler_data=site.handler_data,
-            name=entry.name if entry else None,
-            held_in=MappingProxyType(state.held_in),
-        )
+        frame: Any = _Draft()
+        frame.pc, frame.sp = state.registers["pc"], state.registers["sp"]
+        frame.interrupted, frame.part = state.interrupted, site.part
+        frame.registers = MappingProxyType(state.registers)
+        frame.saved_at = MappingProxyType(state.saved_at)
+        frame.held_in = MappingProxyType(state.held_in)
+        frame.name, frame.owner = (entry.name, entry.owner) if entry else (None, None)
+        frame.offset = entry.offset + frame.pc - entry.address if entry else None
+        frame.handler = None if site.handler is None else self._table.base + site.handler
+        frame.handler_data = site.handler_data
+        frame.__class__ = Frame
+        return frame  # type: ignore[no-any-return]
 
     def _caller(self, callee: _State, plan: Plan) -> _State:
         link = self.arch.link

@@ -207,6 +207,19 @@ def test_the_perf_map_has_a_line_for_each_function(table, perf_map):
     assert perf_map.stat().st_mode & 0o777 == 0o600
 
 
+def test_rules_are_registered_under_their_name(table, perf_map):
+    rules = ju.Rules("arm64", 12, {0: ju.Rule(("sp", 0), {"x30": "x9"})})
+    table.add(BASE, rules, owner=object(), name="f\n")
+    table.add(BASE + 0x40, BLOCKS, owner=object(), offset=12, name="f.cold")
+    with host.register(table, perf_map=True) as registration:
+        assert [known(BASE + at) for at in (0, 11, 12)] == [BASE, BASE, None]
+        table.remove(BASE)
+        registration.update()
+        assert known(BASE) is None
+    lines = ["7e5700000000 c f\\n", f"7e5700000040 {len(CODE):x} f.cold"]
+    assert perf_map.read_text().splitlines() == lines
+
+
 def test_the_perf_map_follows_no_link(table, perf_map, tmp_path):
     perf_map.symlink_to(tmp_path / "other")
     table.add(BASE, BLOCKS)
