@@ -4,7 +4,6 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import chain, dropwhile
-from math import inf
 from typing import Literal, NamedTuple
 
 from jitunwind._errors import UnwindError
@@ -39,17 +38,23 @@ def site_in(rules: Rules, offset: int, interrupted: bool) -> Site:
 
 def _part(rows: list[Rule], row: int) -> Part:
     """Rules have no scopes. An epilog has less of a frame than before, and a prolog than after."""
-    size = _extent(rows[row])
-    if row and size < _extent(rows[row - 1]):
+    if row and _has_less(rows[row], rows[row - 1]):
         return "epilog"
-    return "prolog" if row + 1 < len(rows) and size < _extent(rows[row + 1]) else "body"
+    return "prolog" if row + 1 < len(rows) and _has_less(rows[row], rows[row + 1]) else "body"
 
 
-def _extent(rule: Rule) -> tuple[float, ...]:
-    """Grows with each step that builds a frame."""
-    from_sp = rule.caller_sp.base == "sp"
-    depth = rule.caller_sp.offset if from_sp else inf if rule.depth is None else rule.depth
-    return bool(rule.key), len(rule.saved), not from_sp, depth
+def _has_less(rule: Rule, other: Rule) -> bool:
+    """An unknown depth does not count, since it is the body that allocates such amounts."""
+    (steps, depth), (other_steps, other_depth) = _extent(rule), _extent(other)
+    if steps != other_steps:
+        return steps < other_steps
+    return depth is not None and other_depth is not None and depth < other_depth
+
+
+def _extent(rule: Rule) -> tuple[tuple[int, ...], int | None]:
+    """What has been signed, saved and set up, and how far down sp is."""
+    base, offset = rule.caller_sp
+    return (bool(rule.key), len(rule.saved), base != "sp"), offset if base == "sp" else rule.depth
 
 
 # The caches take a block's two forms apart from its offsets, so that equal frames share an item.

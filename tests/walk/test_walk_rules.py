@@ -11,6 +11,7 @@ from jitunwind.gcinfo import GcInfo, Slot
 from tests.support import emulate
 from tests.support.build import assemble
 from tests.support.emulate import CALLEE_SAVED, INTEGERS, register_id
+from tests.support.generate import generate
 
 OUTER, INNER, NATIVE, SP = 0x1000, 0x1100, 0x8000, 0x4000
 
@@ -129,6 +130,17 @@ def test_every_instruction_gives_the_true_callers(arch):
                     assert frame.registers[name] == registers[frame.held_in.get(name, name)]
 
 
+@pytest.mark.parametrize("arch", PROGRAMS)
+def test_the_rules_of_generated_functions_give_the_true_caller(arch):
+    functions = [generate(arch, seed) for seed in range(20)]
+    for function in (f for f in functions if not any(e.condition for e in f.epilogs)):
+        table = ju.FunctionTable(arch, emulate.CODE, emulate.SPACING)
+        table.add(emulate.CODE, ju.analyze(arch, function.code))
+        for state in emulate.every_state(function):
+            _, caller = ju.walk(table, state.registers, state.read)
+            assert caller.registers == state.callers[0], (function, state.offset)
+
+
 def test_a_root_is_where_the_callee_has_moved_it():
     walks = {frames[0].pc: frames for frames, *_ in execute("arm64")}
     inner, outer, _ = walks[INNER + 36]
@@ -194,6 +206,8 @@ def test_parts_follow_the_size_of_the_frame():
     given = {"x29": SP, "x30": NATIVE}
     parts = [walk([rules], bytes(16), pc=OUTER + at, **given)[0].part for at in range(0, 28, 4)]
     assert parts == ["prolog"] * 3 + ["body", "epilog", "epilog", "body"]
+    alloca = ju.Rules("arm64", 8, {0: body, 4: rule("x29", 16, **saved)})
+    assert walk([alloca], bytes(16), pc=OUTER, **given)[0].part == "body"
 
 
 @pytest.mark.parametrize(
