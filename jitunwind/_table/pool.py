@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from jitunwind._table.storage import GrowingBytes, Integers, Words, repeated, runs, starts_of
 
+OUT_OF_REACH = "its .xdata would lie beyond the reach of a 32-bit RVA"
 _FREE = -1
 # A block's hash is its value times the factor, modulo the prime, which numpy can work out too.
 _HASH_FACTOR, _HASH_PRIME = 820_265_777, 1_327_217_909

@@ -19,19 +19,17 @@ from jitunwind._isa import architecture
 from jitunwind._rules import Rules
 from jitunwind._table.batch import Batch, Faults, integer_array, integers
 from jitunwind._table.batch_encoder import CHUNK, EncodedBatch
-from jitunwind._table.pool import XdataPool
-from jitunwind._table.storage import GrowingBytes, Integers, SortedRows, Words
+from jitunwind._table.conversion import RULES, Conversions
+from jitunwind._table.pool import OUT_OF_REACH, XdataPool
+from jitunwind._table.storage import GrowingBytes, Integers, SortedRows
 from jitunwind._table.validate import checked_blocks, checked_name
 from jitunwind._xdata.block import Block, unchecked_block
-from jitunwind._xdata.regions import blocks_for
 
 # A row for each block, from the RVA of its first byte to that of its last. PACKED is its packed
 # word, or zero if it has the pool's block of the number XDATA. FUNCTION is the RVA that it was
-# added at, and OWNER an index into the list of owners.
+# added at, and OWNER an index into the list of owners. A function with rules has one row.
 _COLUMNS = _START, _PACKED, _XDATA, _LAST, _FUNCTION, _OFFSET, _OWNER = range(7)
-_RULES = 3  # as PACKED, marks the one row of a function with rules; no packed word has this flag
 _REACH = 1 << 32
-_OUT_OF_REACH = "its .xdata would lie beyond the reach of a 32-bit RVA"
 _CACHED_ENTRIES = 1024
 _CATCHING_UP = Lock()  # several threads may read `pdata` at once
 
@@ -74,10 +72,9 @@ class FunctionTable:
         self._pool = XdataPool(limit=self._reach - self._size)
         self._owners: list[object] = []
         self._vacant_owners: list[int] = []
-        self._names: dict[int, str] = {}  # by the function's RVA, like the next three
+        self._names: dict[int, str] = {}  # by the function's RVA, like the rules
         self._rules: dict[int, Rules] = {}
-        self._unconverted: dict[int, Rules] = {}
-        self._converted: dict[int, list[tuple[int, int, int]]] = {}  # START, PACKED and XDATA
+        self._conversions = Conversions(self._arch, self._reach)
         # Of the first rows; `pdata` catches up with the rest.
         self._pdata, self._pdata_rows = GrowingBytes(), 0
         self._entries: dict[int, Entry] = {}  # the latest that were asked for, by start
@@ -100,10 +97,10 @@ class FunctionTable:
     def pdata(self) -> NDArray[np.uint32]:
         """A read-only row of two words for each block, in address order."""
         with _CATCHING_UP:
-            self._convert()
+            self._conversions.catch_up(self._pool, self._place)
             if self._pdata_rows < len(self):
                 rows = self._rows.tail(self._pdata_rows, slice(_LAST))
-                starts, packed, numbers = (self._as_blocks(rows) if self._rules else rows).T
+                starts, packed, numbers = self._conversions.expanded(rows).T
                 xdata = self._size + np.asarray(self._pool.offsets)[numbers]
                 words = starts | self._arch.thumb_bit, np.where(packed, packed, xdata)
                 self._pdata.append(np.array(words, "<u4").T.tobytes())
@@ -114,7 +111,7 @@ class FunctionTable:
     def xdata(self) -> NDArray[np.uint8]:
         """The read-only bytes that `pdata` expects at `base + size`."""
         with _CATCHING_UP:
-            self._convert()
+            self._conversions.catch_up(self._pool, self._place)
         return np.frombuffer(self._pool.data.view(), np.uint8)
 
     def __len__(self) -> int:
@@ -142,7 +139,7 @@ class FunctionTable:
 
     def __copy__(self) -> "FunctionTable":
         """Shares nothing but the owners, and the rules, which cannot change."""
-        shared = self._owners, self._rules, self._unconverted
+        shared = self._owners, self._rules, self._conversions.pending
         return deepcopy(self, {id(items): copy(items) for items in shared})
 
     def add(
@@ -217,7 +214,7 @@ class FunctionTable:
             encoded = EncodedBatch(batch, self._check_batch(batch), layout, _view(code))
             sizes, xdata = encoded.xdata_sizes(), encoded.each_xdata()
             if (index := self._pool.first_beyond(xdata, int(sizes.sum()))) is not None:
-                raise batch.error(int(encoded.functions[sizes > 0][index]), _OUT_OF_REACH)
+                raise batch.error(int(encoded.functions[sizes > 0][index]), OUT_OF_REACH)
             self._insert_batch(batch, encoded, self._keep_all(owners))
             self._names.update(zip(map(int, starts), names, strict=False))
             for journal in self._journals.values():
@@ -232,11 +229,9 @@ class FunctionTable:
             raise UnwindError(f"no function was added at {address:#x}{inside}")
         self._owners[row[_OWNER]] = None
         self._vacant_owners.append(row[_OWNER])
-        for _, packed, number in self._converted.pop(function, ()):
-            if not packed:
-                self._pool.release(number)
-        for by_function in self._names, self._rules, self._unconverted:
-            by_function.pop(function, None)
+        self._names.pop(function, None)
+        if self._rules.pop(function, None):
+            self._conversions.discard(function, self._pool)
         while row and row[_FUNCTION] == function:
             self._rows.delete(row[_START])
             self._entries.pop(row[_START], None)
@@ -271,7 +266,7 @@ class FunctionTable:
         blocks, padded = checked_blocks(self._arch, self._reach, blocks)
         self._check_place(start, end := start + blocks[-1].end)
         if self._pool.first_beyond(padded, len(b"".join(padded))) is not None:
-            raise UnwindError(_OUT_OF_REACH)
+            raise UnwindError(OUT_OF_REACH)
         self._occupy(start, end)
         kept = self._keep(owner)
         for index, block in enumerate(blocks):
@@ -284,33 +279,8 @@ class FunctionTable:
             raise UnwindError(f"its rules are for {rules.arch}, but the table for {self.arch}")
         self._check_place(start, end := start + rules.length)
         self._occupy(start, end)
-        self._rows.insert([start, _RULES, 0, end - 1, start, offset, self._keep(owner)])
-        self._rules[start] = self._unconverted[start] = rules
-
-    def _convert(self) -> None:
-        """Gives blocks to all functions that have only rules, or to none."""
-        pieces: list[tuple[int, Block, bytes]] = []
-        for start, rules in self._unconverted.items():
-            try:
-                blocks, padded = checked_blocks(self._arch, self._reach, blocks_for(rules))
-            except UnwindError as error:
-                place = self._place(start)
-                raise UnwindError(str(error), place=place, offset=error.offset) from None
-            pieces += [(start, *pair) for pair in zip(blocks, padded, strict=True)]
-        padded = [xdata for _, _, xdata in pieces]
-        if (index := self._pool.first_beyond(padded, sum(map(len, padded)))) is not None:
-            raise UnwindError(_OUT_OF_REACH, place=self._place(pieces[index][0]))
-        for start, block, xdata in pieces:
-            row = start + block.start, block.packed or 0, self._pool.acquire(xdata) if xdata else 0
-            self._converted.setdefault(start, []).append(row)
-        self._unconverted.clear()
-
-    def _as_blocks(self, rows: Words) -> Words:
-        """The first three columns, with those of a function's blocks in place of its rules."""
-        has_rules = rows[:, _PACKED] == _RULES
-        more = [row for start in rows[has_rules, _START].tolist() for row in self._converted[start]]
-        rows = np.concatenate((rows[~has_rules], np.array(more, np.uint32).reshape(-1, _LAST)))
-        return rows[np.argsort(rows[:, _START], kind="stable")]
+        self._rows.insert([start, RULES, 0, end - 1, start, offset, self._keep(owner)])
+        self._rules[start] = self._conversions.pending[start] = rules
 
     def _place(self, function: int) -> str:
         name = f" {self._names[function]!r}" if function in self._names else ""
@@ -411,8 +381,7 @@ class FunctionTable:
         rows, self._rows = self._rows.tail(0, slice(None)), SortedRows(len(_COLUMNS))
         rows[:, _XDATA] = np.where(rows[:, _PACKED], 0, numbers[rows[:, _XDATA]])
         self._rows.merge(rows)
-        for blocks in self._converted.values():
-            blocks[:] = [(at, packed, 0 if packed else int(numbers[n])) for at, packed, n in blocks]
+        self._conversions.renumber(numbers)
 
     def _span(self, start: int, end: int) -> str:
         return f"{self._base + start:#x}-{self._base + end:#x}"
