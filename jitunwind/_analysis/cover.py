@@ -6,10 +6,11 @@ elsewhere. So each way is tried, and only one in which no frame is lost is taken
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import reduce
 from itertools import islice
 
 from jitunwind._analysis.flow import Setting, Walk
-from jitunwind._analysis.function import Analysis, on_landing
+from jitunwind._analysis.function import Analysis
 from jitunwind._analysis.losses import Loss, keeps_frame
 from jitunwind._analysis.machine import after_call
 from jitunwind._analysis.paths import Paths
@@ -29,28 +30,31 @@ class NeedsCareError(Exception):
 
 def cover(setting: Setting, entries: dict[int, State]) -> Analysis:
     """An analysis in which all code is reached. It raises where that cannot be done."""
+    walk, refusal = reach(setting, entries)
+    if not keeps_frame(walk):
+        raise refusal or NeedsCareError
+    analysis = Analysis(walk)
+    try:
+        _Gaps(analysis, *next(iter(entries.items()))).fill()
+    except UnwindError as error:
+        raise refusal or error from None  # the call did return, and has left this code behind
+    return analysis
 
-    def walk_from_entries(setting: Setting) -> Walk:
+
+def reach(setting: Setting, entries: dict[int, State]) -> tuple[Walk, UnwindError | None]:
+    """What the branches lead to, and why the frame is lost if every call returns."""
+
+    def run(setting: Setting) -> Walk:
         walk = Walk(setting)
         for pc, state in entries.items():
             walk.enter(pc, state)
         return walk
 
-    walk, refusal = _settled(setting, walk_from_entries)
-    if not keeps_frame(walk):
-        raise refusal or NeedsCareError
-    analysis = Analysis(walk)
-    try:
-        _Gaps(analysis, entries[0]).fill()
-    except UnwindError as error:
-        raise refusal or error from None  # the call did return, and has left this code behind
-    if not setting.careful and analysis.whole.no_return:
-        raise NeedsCareError
-    return analysis
+    return _settled(setting, run)
 
 
 def _settled(setting: Setting, run: Callable[[Setting], Walk]) -> tuple[Walk, UnwindError | None]:
-    """A walk without the returns of calls that lose its frame, and the last such loss."""
+    """A walk without the returns of calls that lose its frame, and the first such loss."""
     walk, refusal = run(setting), None
     for _ in range(_MAX_LOSSES * setting.careful):
         if keeps_frame(walk):
@@ -81,42 +85,38 @@ def _suspects(walk: Paths, loss: Loss) -> Iterator[int]:
 class _Gaps:
     """Adds the code that no branch reaches to an analysis."""
 
-    def __init__(self, analysis: Analysis, first: State) -> None:
+    def __init__(self, analysis: Analysis, start: int, first: State) -> None:
         self._analysis, self._setting, self._first = analysis, analysis.reached.setting, first
-        self._program = self._setting.program
+        self._program, self._function = self._setting.program, self._setting.bounds(start)
 
     def fill(self) -> None:
-        analysis, whole = self._analysis, self._setting.bounds(0) or range(0)
-        refusals: dict[int, UnwindError] = {}
-        for gap in list(analysis.gaps(whole, analysis.whole)):
-            for pc in islice(self._misses(gap, refusals), _MAX_MISSES):
-                assert pc in gap
+        analysis, refusals = self._analysis, dict[int, UnwindError]()
+        for gap in list(analysis.gaps(self._function or range(0), analysis.whole)):
+            misses = 0
+            for pc in analysis.starts(gap):
+                try:
+                    misses += not self._place(pc)
+                except UnwindError as error:
+                    refusals[pc], misses = error, misses + 1
+                if misses >= _MAX_MISSES:
+                    break
         for pc, refusal in refusals.items():
             if pc not in analysis.whole.states and pc not in analysis.whole.data:
-                raise refusal
-
-    def _misses(self, gap: range, refusals: dict[int, UnwindError]) -> Iterator[int]:
-        for pc in self._analysis.starts(gap):
-            try:
-                if not self._place(pc):
-                    yield pc
-            except UnwindError as error:
-                refusals[pc] = error  # unless later code turns out to lead here
-                yield pc
+                raise refusal  # no later code has led there either
 
     def _place(self, pc: int) -> bool:
-        """Whether this is code. It raises if so, unless just one frame fits."""
-        frames = self._frames()
-        trials = {state: self._trial(pc, state) for state in frames}
-        fitting = [state for state, (walk, _) in trials.items() if self._fits(walk)]
-        if not fitting and self._first not in trials:
-            trials[self._first] = self._trial(pc, self._first)
-            fitting = [self._first] if self._fits(trials[self._first][0]) else []
-        fitting = [state for state in fitting if _leaves_cleanly(trials[state][0])] or fitting
-        if len(fitting) == 1:
-            self._analysis.adopt(trials[fitting[0]][0])
-            return True
-        walk, refusal = next(iter(trials.values()))
+        """Whether this is code. It raises if so, unless one rule serves all frames that fit."""
+        frames, trials = self._frames(), dict[State, tuple[Walk, UnwindError | None]]()
+
+        def fits(state: State) -> bool:
+            trials[state] = trials.get(state) or self._trial(pc, state)
+            return self._fits(trials[state][0])
+
+        for fitting in _narrowing(list(frames), self._first, fits, lambda state: trials[state][0]):
+            if fitting and (common := reduce(join, fitting)).rule and fits(common):
+                self._analysis.adopt(trials[common][0])
+                return True
+        walk, refusal = trials[next(iter(frames), self._first)]
         if not fitting and not self._reads_as_code(walk):
             return False
         if not self._setting.careful:
@@ -135,7 +135,7 @@ class _Gaps:
         calls = {whole.states[pc]: pc for pc in reversed(whole.calls)}
         places = {state: pc for pc, state in self._analysis.open_jumps.items()}
         for state, pc in (places | {after_call(state): pc for state, pc in calls.items()}).items():
-            if rule := (state := on_landing(state)).rule:
+            if rule := (state := state.frame).rule:
                 key = replace(rule, depth=None)
                 known, first = by_rule.get(key, (state, pc))
                 by_rule[key] = join(known, state), first
@@ -165,7 +165,17 @@ class _Gaps:
         return "invalid" not in flows and (returns or joins or bool(walk.calls))
 
 
+def _narrowing(
+    frames: list[State], first: State, fits: Callable[[State], bool], walk: Callable[[State], Paths]
+) -> Iterator[list[State]]:
+    """Ever fewer frames that some code may run in. If none fits, it may be another entry."""
+    yield frames
+    yield (frames := [*filter(fits, frames)] or [*filter(fits, [first])])
+    yield (frames := [each for each in frames if _leaves_cleanly(walk(each))] or frames)
+    yield [each for each in frames if not walk(each).no_return] or frames
+
+
 def _leaves_cleanly(walk: Paths) -> bool:
     """Whether each branch out of the function is a tail call."""
     jumps = (way_out.state for way_out in walk.exits.values() if way_out.kind == "jump")
-    return all(state.is_frameless for state in jumps)
+    return all(state.is_restored for state in jumps)

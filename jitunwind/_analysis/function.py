@@ -165,7 +165,7 @@ class Analysis:
         states = [self.open_jumps.get(at) or whole.states[at] for at in nearest if at is not None]
         for state in [*states, None]:
             state = state or max(dict.fromkeys(self.reached.states.values()), key=_depth)
-            if (state := on_landing(state)) not in seen:
+            if (state := _on_landing(state)) not in seen:
                 seen.add(state)
                 yield state
 
@@ -193,7 +193,7 @@ def _depth(state: State) -> tuple[bool, int, int, int]:
     return not state.lost, len(state.slots), has_chain, -(state.sp or 0)
 
 
-def on_landing(state: State) -> State:
+def _on_landing(state: State) -> State:
     """Only the frame is certain there: whatever was saved may have been used since."""
     arch, facts = state.arch, state.frame.facts
     saved = {state.owner(facts[slot]) for slot in state.slots} - {"sp"}

@@ -9,7 +9,7 @@ from jitunwind._analysis.paths import Arrival, Exit, Paths
 from jitunwind._analysis.state import State, join
 from jitunwind._analysis.values import Caller, Signed, Stack, Vague
 from jitunwind._errors import UnwindError
-from jitunwind._isa.instruction import Access
+from jitunwind._isa.instruction import Access, Sign
 
 
 def keeps_frame(walk: Paths) -> bool:
@@ -100,6 +100,8 @@ class Loss:
         if not state.lost:
             return self._error(source, _unsayable(state))
         before, effect = self._walk.states[source], self._program.instruction_at(source).effect
+        if isinstance(effect, Sign) and self._arch.link not in before.lost:
+            return self._error(source, "does not match how, or at which sp, the address was signed")
         loads_blindly = isinstance(effect, Access) and effect.load and before.sp is None
         if "sp" in state.lost or loads_blindly:
             return self._sp_lost(source)

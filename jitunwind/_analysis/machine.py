@@ -90,7 +90,9 @@ def execute_quickly(state: State, instruction: Instruction) -> State | None:
         is_address = "pc" in terms or (effect.source == "pc" and effect.keep != PAGE_MASK)
         if is_address or (terms and any(is_on_stack(facts.get(name or "")) for name in terms)):
             return None
-    elif type(effect) is Compare and effect.register == "sp" and state.sp is None:
+    elif type(effect) is Fill and is_on_stack(facts.get(effect.base)):
+        return None
+    if type(effect) is Compare and effect.register == "sp" and state.sp is None:
         return None
     changes = _Execution(state, None, 0).run(instruction)
     for key, value in list(changes.items()):
@@ -384,7 +386,7 @@ class _Execution:
                 self._changes[start + number * each] = value
 
     def _fill(self, base: str | None) -> None:
-        if is_on_stack(self._get(base)):
+        if is_on_stack(self._get(base)) and not (self._program and self._program.works):
             self._changes.update(dict.fromkeys(self._state.slots, Vague.UNSURE))
 
     def _load_constant(self, access: Access) -> Value | None:

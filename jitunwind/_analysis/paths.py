@@ -26,8 +26,6 @@ class Setting:
     claims: Mapping[int, int] = field(default_factory=dict)
     no_return: Collection[int] = ()  # calls that are taken never to return
     follows_calls: bool = True
-    # If the code is taken to work, a call does not return where that would break it.
-    trusts_code: bool = False
     # A subroutine inside the function runs in its caller's frame, or apart in one of its own.
     local_calls: Literal["doubted", "inline", "apart"] = "doubted"
     functions: Collection[int] = ()  # entries that may be called like the function's start
@@ -163,8 +161,7 @@ class Paths:
         if merged.lost and merged.lost - known.lost - state.lost:
             # No table fits both paths. That is usual after a call that never returns.
             call = self.call_before(pc)
-            may_not_return = call not in self.no_return and call not in self.setting.program.jumps
-            if call is not None and may_not_return:
+            if call is not None and self._may_not_return(call, merged):
                 self.no_return.add(call)
                 self._restart(pc)
             self.conflicts.append(pc)
@@ -178,6 +175,14 @@ class Paths:
             self._varying[pc] = arrival
             self._restart(pc)
         return True
+
+    def _may_not_return(self, call: int, merged: State) -> bool:
+        program = self.setting.program
+        if call in self.no_return or call in program.jumps:
+            return False
+        # A quick walk forgets a register once it is saved, so that may only seem to be lost.
+        is_certain = self.setting.careful or not merged.lost.isdisjoint(("sp", program.arch.link))
+        return is_certain or not program.works
 
     def _restart(self, pc: int) -> None:
         if self._restarts < _MAX_RESTARTS:

@@ -24,7 +24,8 @@ class Program:
     target, or to None if that lies in another file. `base` is what an image's absolute addresses
     have added. A `partial` program may go on in code that is not here. `helper_calls` maps the
     address of a call to how far it moves sp, and `stack_probes` are the calls of `__chkstk`.
-    `jumps` says where some calls and computed jumps lead.
+    `jumps` says where some calls and computed jumps lead. If the code is taken as one that `works`,
+    a call does not return and a store does not hit a saved register where that would break it.
     """
 
     def __init__(
@@ -38,8 +39,9 @@ class Program:
         helper_calls: Mapping[int, int] | None = None,
         stack_probes: Collection[int] = (),
         jumps: Mapping[int, Jump] | None = None,
+        works: bool = False,
     ) -> None:
-        self.arch, self.base, self.partial = arch, base, partial
+        self.arch, self.base, self.partial, self.works = arch, base, partial, works
         self.segments = sorted(segments, key=lambda segment: segment.address)
         self.relocated, self.helper_calls = relocated or {}, helper_calls or {}
         self.stack_probes, self.jumps = stack_probes, jumps or {}

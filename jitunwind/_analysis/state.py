@@ -69,8 +69,8 @@ class State:
 
     @property
     def is_restored(self) -> bool:
-        """Whether it would be frameless, had it not freed its arguments."""
-        return (self.sp or 0) >= 0 and self.sp is not None and self.but("sp", Stack(0)).is_frameless
+        """Whether it would be frameless, had it not freed or added stack arguments."""
+        return self.sp is not None and self.but("sp", Stack(0)).is_frameless
 
     @cached_property
     def lost(self) -> frozenset[str]:

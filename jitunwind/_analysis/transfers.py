@@ -106,7 +106,7 @@ class Transfers:
             for place in () if isinstance(stated, str) else stated:
                 paths.go(pc, place, state, "jump")
             return state if stated == "stays" else None
-        if self._setting.trusts_code:
+        if self._program.works:
             if pc in paths.no_return or self._expects_link(following):
                 return None
         elif pc in paths.no_return:
@@ -120,7 +120,7 @@ class Transfers:
 
     def _is_subroutine(self, pc: int, target: int) -> bool:
         # A call of itself has yet to be linked.
-        if (target == pc and self._setting.trusts_code) or target in self._setting.functions:
+        if (target == pc and self._program.works) or target in self._setting.functions:
             return False
         own = self._setting.bounds(pc)
         return own is not None and own.start < target < own.stop
@@ -134,7 +134,7 @@ class Transfers:
             change = self._sp_change(program, target)
         paths.calls[pc] = change
         is_claimed = change is None and (change := self._setting.claims.get(pc))
-        if is_claimed and not self._setting.trusts_code:
+        if is_claimed and not self._program.works:
             cause = f"the code says that `{instruction.text}` moves sp, and it cannot be followed"
             paths.doubts[pc] = cause
         state = machine.after_call(state, pc in program.stack_probes)

@@ -1,30 +1,37 @@
-"""A static check, with no emulator, that blocks give the right answer at every instruction."""
+"""A static check, with no emulator, that unwind info is right at every instruction."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 
 from jitunwind._analysis.flow import sp_change
-from jitunwind._analysis.program import single_function
+from jitunwind._analysis.program import code_bytes, single_function
 from jitunwind._errors import UnwindError
 from jitunwind._isa import architecture
 from jitunwind._isa.steps import Step
+from jitunwind._rules import Rules
+from jitunwind._rules.premises import checked_helper_calls
 from jitunwind._verify.entries import Table, TableEntry
 from jitunwind._verify.function import FunctionCheck, Outcome
-from jitunwind._verify.report import Finding, Report, doubted, report_of
+from jitunwind._verify.report import Finding, Report, doubted, first_few, report_of
+from jitunwind._verify.rules import verify_rules
 from jitunwind._xdata.block import Block, block_list
-
-_MAX_FINDINGS = 20  # of each verdict, in one entry
 
 # Checks the functions that start with the entries of these indexes, in their order.
 Checker = Callable[[list[int]], Iterable[Outcome]]
 
 
 def verify(
-    code: bytes, blocks: Iterable[Block], *, helper_calls: Mapping[int, int] | None = None
+    code: bytes, blocks: Iterable[Block] | Rules, *, helper_calls: Mapping[int, int] | None = None
 ) -> Report:
-    """Check a function's blocks against its code. Offsets count from the start of `code`.
+    """Check a function's blocks or `Rules` against its code. Offsets count from the code's start.
 
     `helper_calls` maps the offset of a call to how far its callee moves sp: negative allocates.
+    Rules are checked with the options that they were made with.
     """
+    if isinstance(blocks, Rules):
+        premises = blocks._premises
+        calls = {**premises.helper_calls, **checked_helper_calls(helper_calls)}
+        return verify_rules(code_bytes(code), blocks, replace(premises, helper_calls=calls))
     if not (blocks := block_list(blocks)):
         raise UnwindError("there must be at least one block to verify")
     program = single_function(architecture(blocks[0].arch), code, helper_calls)
@@ -96,7 +103,7 @@ def _reports(table: Table, chosen: list[TableEntry], outcomes: list[Outcome]) ->
         doubt = "its callers expect it to move sp"
         findings[entry.index] = [doubted(each, doubt) for each in findings[entry.index]]
     return {
-        index: report_of(_first_few(found), unreached.get(index, ()))
+        index: report_of(first_few(found), unreached.get(index, ()))
         for index, found in findings.items()
     }
 
@@ -125,9 +132,3 @@ def _helpers(table: Table, suspects: list[TableEntry]) -> list[TableEntry]:
         if instruction.flow == "call" and (target := program.target_of(pc, instruction)) in wanted:
             helpers.append(wanted.pop(target))
     return helpers
-
-
-def _first_few(findings: list[Finding]) -> Iterable[Finding]:
-    for verdict in ("wrong", "unknown") if findings else ():
-        at_offset = {each.offset: each for each in findings[::-1] if each.verdict == verdict}
-        yield from (at_offset[offset] for offset in sorted(at_offset)[:_MAX_FINDINGS])

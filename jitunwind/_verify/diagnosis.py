@@ -15,7 +15,7 @@ from jitunwind._isa.instruction import Access, Fill
 from jitunwind._isa.steps import CONDITION_NUMBERS
 from jitunwind._rules import LEAF
 from jitunwind._verify.entries import Table, TableEntry
-from jitunwind._verify.report import Finding, Verdict
+from jitunwind._verify.report import Finding, Verdict, mismatch_at
 from jitunwind._xdata.rules import FoldedRule, Span
 
 _PARTS = {"prolog": "the prolog", "body": "the body", "epilog": "an epilog"}
@@ -221,12 +221,8 @@ class Diagnosis:
         return self._table.at(pc) or self._first
 
     def _note_mismatch(self, pc: int, where: str, mismatch: Mismatch) -> None:
-        name, expected, found, is_certain = mismatch
-        subject = f"the caller's {name}" if name else "every saved register"
-        subject = "the return address" if name == self._program.arch.link else subject
-        text = self._program.instruction_at(pc).text
-        message = f"`{text}`: {where}, {subject} is {expected}, but is said to be {found}"
-        self._note("wrong" if is_certain else "unknown", pc, message, expected, found)
+        finding = mismatch_at(self._program, pc, where, mismatch)
+        self._note(finding.verdict, pc, finding.message, mismatch.expected, mismatch.found)
 
     def _note(self, verdict: Verdict, pc: int, message: str, *values: str) -> None:
         entry, text = self._entry(pc), self._program.instruction_at(pc).text

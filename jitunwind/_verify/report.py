@@ -4,7 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from jitunwind._analysis.compare import Mismatch
+from jitunwind._analysis.program import Program
+
 Verdict = Literal["proved", "wrong", "unknown"]
+_MAX_FINDINGS = 20  # of each verdict, in one entry
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +52,21 @@ class Report:
 
 def doubted(finding: Finding, doubt: str) -> Finding:
     return replace(finding, verdict="unknown", message=f"{doubt}: {finding.message}")
+
+
+def mismatch_at(program: Program, pc: int, where: str, mismatch: Mismatch) -> Finding:
+    name, expected, found, is_certain = mismatch
+    subject = f"the caller's {name}" if name else "every saved register"
+    subject = "the return address" if name == program.arch.link else subject
+    text = program.instruction_at(pc).text
+    message = f"`{text}`: {where}, {subject} is {expected}, but is said to be {found}"
+    return Finding("wrong" if is_certain else "unknown", pc, message, text, expected, found)
+
+
+def first_few(findings: list[Finding]) -> Iterable[Finding]:
+    for verdict in ("wrong", "unknown") if findings else ():
+        at_offset = {each.offset: each for each in findings[::-1] if each.verdict == verdict}
+        yield from (at_offset[offset] for offset in sorted(at_offset)[:_MAX_FINDINGS])
 
 
 def report_of(findings: Iterable[Finding], unreached: Iterable[range] = ()) -> Report:

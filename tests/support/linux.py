@@ -27,7 +27,8 @@ class Function(NamedTuple):
 
     def frame_at(self, offset):
         """The producer's register and offset for the CFA, and its slot of each saved register."""
-        row = self.rows[bisect_right(self.rows, self.address + offset, key=lambda r: r["pc"]) - 1]
+        first = self.rows[0]["pc"]
+        row = self.rows[bisect_right(self.rows, offset, key=lambda r: r["pc"] - first) - 1]
         rules = {_NAMES[n]: row[n] for n in row.keys() & _NAMES.keys()}
         slots = {name: rule.arg for name, rule in rules.items() if rule.type == "OFFSET"}
         return (_NAMES.get(row["cfa"].reg), row["cfa"].offset), slots
@@ -40,7 +41,7 @@ def functions(data):
     found = []
     for fde in elf.get_dwarf_info().EH_CFI_entries():
         if isinstance(fde, FDE):
-            start, size = fde["initial_location"], fde["address_range"]
+            start, size = fde["initial_location"] % 2**64, fde["address_range"]
             found += [
                 Function(start, code[start - at : start - at + size], fde.get_decoded().table)
                 for at, code in sections

@@ -73,6 +73,8 @@ def lift_text(raw: bytes) -> Instruction:
         lifted = _control(text)
     elif group in _DATA_GROUPS or (group == _SVE_GROUP and word >> 31 == 0):
         lifted = _data_processing(text)
+    elif matrix := re.fullmatch(r"(ldr|str) za\[.*\], \[(\w+).*", text.whole):
+        lifted = Instruction(text.whole, 4, effect=Fill(matrix[2]) if matrix[1] == "str" else None)
     else:
         lifted = _memory(text, is_sve=group == _SVE_GROUP) if group else None
     return lifted or Instruction(text.whole, 4, "opaque")
