@@ -82,7 +82,8 @@ def processor(arch):
     for register, bits in [
         ((3, 6, 1, 1, 0), 1 << 17 | 1 << 16 | 1 << 10 | 1),  # SCR_EL3: API, APK, RW, NS
         ((3, 4, 1, 1, 0), 1 << 41 | 1 << 40 | 1 << 31),  # HCR_EL2: API, APK, RW
-        ((3, 0, 1, 0, 0), 1 << 30),  # SCTLR_EL1: EnIB
+        ((3, 0, 1, 0, 0), 1 << 31 | 1 << 30),  # SCTLR_EL1: EnIA, EnIB
+        ((3, 0, 2, 1, 0), 0x0FED_CBA9_8765_4321),  # APIAKeyLo_EL1
         ((3, 0, 2, 1, 2), 0x0123_4567_89AB_CDEF),  # APIBKeyLo_EL1
     ]:
         cpu.cpr_write(*register, cpu.cpr_read(*register) | bits)

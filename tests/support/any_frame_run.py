@@ -1,0 +1,161 @@
+"""Runs the programs of `any_frame` under Unicorn, and tells `analyze` what it may know of them."""
+
+import random
+from functools import cache
+from typing import NamedTuple
+
+import unicorn
+
+import jitunwind as ju
+from tests.support import emulate
+from tests.support.any_frame import PATH_BITS
+from tests.support.emulate import CALLEE_SAVED, CALLER, CODE, SPACING, STACK, STACK_SIZE, State
+
+CALLEE, _ARGUMENTS = CALLER + 0x100, CALLER + 0x1000
+_GARBAGE = 0x0BAD_0BAD
+
+
+class Run(NamedTuple):
+    entry: int
+    path: int
+    states: list[State]  # before each instruction
+    calls: list[tuple[int, State]]  # a call's offset, and what its callee unwinds to
+
+
+def runs(program, count=12):
+    """Random paths from each way in. Half of the calls that have a landing pad throw."""
+    rng, machine = random.Random(program.seed), _machine(program.arch)
+    entries = [0] * count + [*program.entries]
+    return [machine.run(program, entry, rng.getrandbits(PATH_BITS), rng) for entry in entries]
+
+
+@cache
+def states(program):
+    """One state for each instruction that was run, and one for each call, as (state, in a call)."""
+    found = {}
+    for run in runs(program):
+        found |= {(state.offset, False): (state, False) for state in run.states}
+        found |= {(call, True): (state, True) for call, state in run.calls}
+    return list(found.values())
+
+
+def options(program, part, *, jumps=True):
+    """The arguments of `analyze` for one part, but for `parent`."""
+
+    def inside(mapping):
+        return {at - part.start: value for at, value in mapping.items() if at in part}
+
+    def moved(where):
+        return where if isinstance(where, str) else [target - part.start for target in where]
+
+    return {
+        "preserved": program.preserved,
+        "entries": [at - part.start for at in program.entries if at in part],
+        "helper_calls": inside(program.helper_calls),
+        "jumps": {at: moved(where) for at, where in inside(program.jumps).items() if jumps},
+        "outermost": program.outermost,
+    }
+
+
+class Part(NamedTuple):
+    start: int
+    code: bytes
+    options: dict
+    rules: ju.Rules
+
+
+def analyze(program, *, jumps=True):
+    parts = []
+    for part in program.parts:
+        given = options(program, part, jumps=jumps)
+        if part.start:
+            branch = program.side_exits[part.start]
+            parent = next(each for each in reversed(parts) if each.start <= branch)
+            given["parent"] = parent.rules.at(branch - parent.start)
+        code = program.code[part.start : part.stop]
+        parts.append(Part(part.start, code, given, ju.analyze(program.arch, code, **given)))
+    return parts
+
+
+@cache
+def _machine(arch):
+    return _Machine(arch)
+
+
+class _Machine:
+    def __init__(self, arch):
+        self.arch, self.thumb = arch, int(arch == "arm")
+        self.word, self.call_size = (4, 2) if self.thumb else (8, 4)
+        self.names = [*emulate.INTEGERS[arch], *(f"d{n}" for n in range(8, 17))]
+        self.ids = [emulate.register_id(arch, name) for name in self.names]
+        self.volatile = {*self.names[1:]} - {*CALLEE_SAVED[arch], "sp", "pc"}
+        self.cpu = emulate.processor(arch)
+        self.cpu.mem_map(CALLER, CODE - CALLER + SPACING)
+        self.cpu.mem_map(STACK, STACK_SIZE)
+        self.cpu.hook_add(unicorn.UC_HOOK_CODE, self._before_instruction)
+        self.cpu.hook_add(unicorn.UC_HOOK_MEM_WRITE, self._on_store)
+        self.program = None
+
+    def run(self, program, entry, path, rng):
+        if program is not self.program:
+            self.cpu.mem_write(CODE, program.code)
+            self.cpu.ctl_remove_cache(CODE, CODE + SPACING)
+        arguments = [path, CALLEE | self.thumb]
+        self.cpu.mem_write(_ARGUMENTS, b"".join(n.to_bytes(self.word, "little") for n in arguments))
+        registers = {name: self._known_value(n, name) for n, name in enumerate(self.names)}
+        registers |= {self.names[0]: _ARGUMENTS, "sp": STACK + STACK_SIZE - 0x100}
+        registers |= {"lr": CALLER | self.thumb, "pc": CODE + entry}
+        kept = CALLEE_SAVED[self.arch] if program.preserved is None else program.preserved
+        self.caller = {name: registers[name] for name in ["sp", *kept]} | {"pc": CALLER}
+        self.program, self.stack, self.result = program, {}, Run(entry, path, [], [])
+        while registers:
+            self._write(registers)
+            self.cpu.emu_start(registers["pc"] | self.thumb, CALLER)
+            registers = self._after_leaving(self._registers(), rng)
+        return self.result
+
+    def _after_leaving(self, registers, rng):
+        """Plays the callee. Returns the registers to go on with, if the run does."""
+        program, returned = self.program, registers["lr"] & ~1
+        if registers["pc"] not in (CALLER, CALLEE):
+            return None  # at a trap
+        if registers["pc"] == CALLER or returned == CALLER:
+            left = registers | {"pc": CALLER, "sp": registers["sp"] - program.frees}
+            assert self.caller.items() <= left.items(), f"{program} broke its convention"
+            return None
+        registers = registers | dict.fromkeys(self.volatile, _GARBAGE) | {"pc": returned}
+        call = returned - self.call_size - CODE
+        self.result.calls.append((call, self._state(registers)))
+        if call in program.never_return:
+            return None
+        if call in program.landing_pads and rng.random() < 0.5:
+            return registers | {"pc": CODE + program.landing_pads[call]}
+        return registers | {"sp": registers["sp"] + program.helper_calls.get(call, 0)}
+
+    def _known_value(self, number, name):
+        return int.from_bytes(bytes([0x40 + number]) * (8 if name[0] == "d" else self.word), "big")
+
+    def _registers(self):
+        return dict(zip(self.names, self.cpu.reg_read_batch(self.ids), strict=True))
+
+    def _write(self, registers):
+        values = zip(self.ids, map(registers.get, self.names), self.names, strict=True)
+        self.cpu.reg_write_batch([(id, value) for id, value, name in values if name != "pc"])
+
+    def _state(self, registers):
+        if self.stack and min(self.stack) < registers["sp"]:
+            self.stack = {at: word for at, word in self.stack.items() if at >= registers["sp"]}
+        return State(self.program, CODE, registers, (self.caller,), self.stack)
+
+    def _on_store(self, cpu, access, address, size, value, _):
+        data = (value % (1 << 8 * size)).to_bytes(size, "little")
+        self.stack = self.stack | {address + n: data[n : n + 4] for n in range(0, size, 4)}
+
+    def _before_instruction(self, cpu, pc, size, _):
+        if pc >= CODE:
+            self.result.states.append(self._state(self._registers()))
+        if pc < CODE or self.program.code[pc - CODE : pc - CODE + size] == _BRK:
+            cpu.emu_stop()
+
+
+_BRK = bytes.fromhex("200020d4")
