@@ -1,15 +1,19 @@
 """Runs the programs of `any_frame` under Unicorn, and tells `analyze` what it may know of them."""
 
 import random
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 import unicorn
 
 import jitunwind as ju
-from tests.support import emulate
+from jitunwind import dwarf
+from tests.support import emulate, wine
 from tests.support.any_frame import PATH_BITS
+from tests.support.cfi import Reader
 from tests.support.emulate import CALLEE_SAVED, CALLER, CODE, SPACING, STACK, STACK_SIZE, State
+from tests.support.verdicts import ADDRESS_BITS, covering
 
 CALLEE, _ARGUMENTS = CALLER + 0x100, CALLER + 0x1000
 _GARBAGE = 0x0BAD_0BAD
@@ -75,6 +79,84 @@ def analyze(program, *, jumps=True):
         code = program.code[part.start : part.stop]
         parts.append(Part(part.start, code, given, ju.analyze(program.arch, code, **given)))
     return parts
+
+
+def address_of(program, lr):
+    """Without its signature or Thumb bit."""
+    return lr and lr & ADDRESS_BITS & ~(program.arch == "arm")
+
+
+def errors(state, caller):
+    """The registers that an unwinder got wrong. `caller` is None if it found none."""
+    if state.function.outermost or caller is None:
+        return set() if state.function.outermost == (caller is None) else {"pc"}
+    return {name for name, value in state.callers[0].items() if caller.get(name) != value}
+
+
+def dwarf_unwinder(program, parts):
+    """pyelftools, over the `.eh_frame` of each part. It steps out of a subroutine too."""
+    sections = [dwarf.eh_frame(part.rules, address=CODE + part.start) for part in parts]
+    readers = [Reader(program.arch, section) for section in sections]
+
+    def step(registers, read, in_call):
+        pc = registers["pc"] - in_call
+        (reader,) = (r for r, part in zip(readers, program.parts, strict=True) if pc - CODE in part)
+        caller = reader.caller(registers | {"pc": pc}, read)
+        if caller["lr"] is None:
+            return None
+        is_signed, augmentation = caller["lr"] > ADDRESS_BITS, reader.fde_at(pc).cie["augmentation"]
+        has_wrong_key = is_signed and (b"B" in augmentation) != ("key B" in program.traits)
+        if has_wrong_key or is_signed != reader.signed(pc, remembers=True):
+            return caller | {"pc": 0}
+        return caller | {"pc": address_of(program, caller["lr"])}
+
+    def unwind(state, in_call):
+        caller = step(state.registers, state.read, in_call)
+        if caller and 0 < caller["pc"] - CODE <= len(program.code):
+            return step(caller, state.read, True)
+        return caller
+
+    return unwind
+
+
+def table_of(program, parts):
+    table = ju.FunctionTable(program.arch, CODE, SPACING)
+    for part in parts:
+        table.add(CODE + part.start, part.rules)
+    return table
+
+
+def walker(program, parts):
+    table = table_of(program, parts)
+
+    def unwind(state, in_call):
+        *_, last = ju.walk(table, state.registers, state.read, interrupted=not in_call)
+        return {"pc": last.pc, **last.registers} if last.part == "outside" else None
+
+    return unwind
+
+
+def wine_unwinder(program, blocks):
+    """`blocks` are (offset in the program, block)."""
+
+    def step(state, in_call):
+        start, block = covering(blocks, state.offset - in_call)
+        unwound = wine.unwind(state, start, block)
+        return unwound.registers if unwound else {"pc": None}
+
+    def unwind(state, in_call):
+        caller = step(state, in_call)
+        if caller["pc"] and 0 < caller["pc"] - CODE <= len(program.code):
+            return step(replace(state, registers=caller), True)
+        return caller
+
+    return unwind
+
+
+def mistakes(program, unwind):
+    """The offsets at which an unwinder is wrong, each with the registers."""
+    found = ((state.offset, errors(state, unwind(state, call))) for state, call in states(program))
+    return {offset: sorted(names) for offset, names in found if names}
 
 
 @cache

@@ -34,7 +34,7 @@ class Reader:
         return fde
 
     def caller(self, registers, read):
-        """The caller's registers. Its pc is in "lr", with any signature or Thumb bit."""
+        """The caller's registers. None for those that are gone. "lr" keeps all its bits."""
         table = self.fde_at(registers["pc"]).get_decoded().table
         row = table[bisect_right(table, registers["pc"], key=lambda row: row["pc"]) - 1]
         names, cfa = NAMES[self.arch], row["cfa"]
@@ -45,11 +45,16 @@ class Reader:
         caller = registers | {"sp": sp}
         for column in row.keys() - {"pc", "cfa"}:
             rule, name = row[column], names[column]
-            assert rule.type in ("OFFSET", "EXPRESSION")
-            by_offset = rule.type == "OFFSET"
-            slot = sp + rule.arg if by_offset else self._evaluate(rule.arg, registers, read)
-            size = 8 if name[0] == "d" else WORD[self.arch]
-            caller[name] = int.from_bytes(read(slot, size), "little")
+            if rule.type == "UNDEFINED":
+                caller[name] = None
+            elif rule.type == "REGISTER":
+                caller[name] = registers[names[rule.arg]]
+            elif rule.type != "SAME_VALUE":
+                assert rule.type in ("OFFSET", "EXPRESSION")
+                by_offset = rule.type == "OFFSET"
+                slot = sp + rule.arg if by_offset else self._evaluate(rule.arg, registers, read)
+                size = 8 if name[0] == "d" else WORD[self.arch]
+                caller[name] = int.from_bytes(read(slot, size), "little")
         return caller
 
     def signed(self, pc, *, remembers):
