@@ -60,7 +60,7 @@ class Frame:
     busy: frozenset[str] = frozenset()  # registers that the frame itself needs
     depth: int | None = 0  # of sp below the caller's, if it is fixed
     pointer: tuple[str, int] | None = None  # the frame pointer and its depth
-    signed: bool = False
+    has_record: bool = False  # the frame pointer points at its own saved value and the link's
     may_call: bool = True  # False while a caller's value is in a register that calls destroy
 
     def plus(self, build, remove, *, grows=0, saves=(), uses=(), **changes):
@@ -295,7 +295,9 @@ class _Writer:
             name = others[0] if self.chance(0.1, "another frame pointer") else name
         offset = self.rng.choice([0, 0, 16]) if frame.depth >= 16 else 0
         build = f"add {name}, sp, #{offset}" if offset else f"mov {name}, sp"
-        return frame.plus([build], [], uses=[name], pointer=(name, frame.depth - offset))
+        has_record = build == "mov x29, sp" and frame.layers[-1].build[0].startswith("stp x29, x30")
+        pointer = name, frame.depth - offset
+        return frame.plus([build], [], uses=[name], pointer=pointer, has_record=has_record)
 
     def spare(self, frame):
         """Saved integer registers that calls preserve, and that the frame does not need."""
@@ -371,7 +373,7 @@ class _Arm64(_Writer):
         if frame.layers:
             return None
         self.traits.add(f"key {self.key.upper()}")
-        return frame.plus([f"paci{self.key}sp"], [f"auti{self.key}sp"], signed=True)
+        return frame.plus([f"paci{self.key}sp"], [f"auti{self.key}sp"])
 
     def pick(self, frame):
         return self.unsaved(frame, self.rng.choice("xxd"))[: self.rng.choice([1, 2, 2])]
@@ -419,7 +421,7 @@ class _Arm64(_Writer):
         self.traits.add("kept in a register")
         name, home = names[0], spare[0]
         may_call = frame.may_call and home != "x11"
-        build, remove = [f"mov {home}, {name}"], [f"mov {name}, {home}"]
+        build, remove = [f"mov {home}, {name}", self.zero(name)], [f"mov {name}, {home}"]
         return frame.plus(build, remove, saves=[name], uses=[home], may_call=may_call)
 
     def locals(self, frame):
@@ -497,6 +499,8 @@ class _Arm64(_Writer):
             self.notes.entries.append(self.later(lambda: self.emit(*lines, f"b {joined}")))
 
     def side_exit(self, frame):
+        if frame.pointer and frame.depth is not None and not frame.has_record:
+            return  # its rule counts from sp, and cannot tell a side exit of the frame pointer
         self.traits.add("parent")
         self.side_exits.append((part := self.label(), frame))
         self.branch_maybe(stays := self.label())

@@ -1,10 +1,12 @@
 """Reads an `.eh_frame` with pyelftools, and unwinds one frame by what it says."""
 
+import copy
 import io
 import struct
 from bisect import bisect_right
 
-from elftools.dwarf.callframe import FDE, CallFrameInfo
+from elftools.dwarf.callframe import FDE, CallFrameInfo, CallFrameInstruction
+from elftools.dwarf.constants import DW_CFA
 from elftools.dwarf.dwarf_expr import DWARFExprParser
 from elftools.dwarf.structs import DWARFStructs
 
@@ -25,6 +27,7 @@ class Reader:
         self.arch, data = arch, bytes(section)
         self._structs = DWARFStructs(True, 32, WORD[arch])
         info = CallFrameInfo(io.BytesIO(data), len(data), 0x7654_0000, self._structs, True)
+        self._tables = {}
         self.entries = info.get_entries()
         self.fdes = [entry for entry in self.entries if isinstance(entry, FDE)]
         self.ranges = [(fde["initial_location"], fde["address_range"]) for fde in self.fdes]
@@ -35,7 +38,7 @@ class Reader:
 
     def caller(self, registers, read):
         """The caller's registers. None for those that are gone. "lr" keeps all its bits."""
-        table = self.fde_at(registers["pc"]).get_decoded().table
+        table = self._table(self.fde_at(registers["pc"]))
         row = table[bisect_right(table, registers["pc"], key=lambda row: row["pc"]) - 1]
         names, cfa = NAMES[self.arch], row["cfa"]
         if cfa.expr:
@@ -56,6 +59,15 @@ class Reader:
                 size = 8 if name[0] == "d" else WORD[self.arch]
                 caller[name] = int.from_bytes(read(slot, size), "little")
         return caller
+
+    def _table(self, fde):
+        """pyelftools drops a last row that has only a CFA expression, so one more is begun."""
+        if fde.offset not in self._tables:
+            longer = copy.copy(fde)
+            advance = CallFrameInstruction(DW_CFA.advance_loc4, [fde["address_range"]])
+            longer.instructions = [*fde.instructions, advance]
+            self._tables[fde.offset] = longer.get_decoded().table
+        return self._tables[fde.offset]
 
     def signed(self, pc, *, remembers):
         """pyelftools skips negate_ra_state, so its instructions are followed here."""
