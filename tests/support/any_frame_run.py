@@ -13,7 +13,7 @@ from tests.support import emulate, wine
 from tests.support.any_frame import PATH_BITS
 from tests.support.cfi import Reader
 from tests.support.emulate import CALLEE_SAVED, CALLER, CODE, SPACING, STACK, STACK_SIZE, State
-from tests.support.verdicts import ADDRESS_BITS, covering
+from tests.support.verdicts import ADDRESS_BITS
 
 CALLEE, _ARGUMENTS = CALLER + 0x100, CALLER + 0x1000
 _GARBAGE = 0x0BAD_0BAD
@@ -136,12 +136,23 @@ def walker(program, parts):
     return unwind
 
 
+def blocks_in(table):
+    """What Windows would read. Each block is taken to reach the end of the arena."""
+    xdata = table.xdata.tobytes()
+    return [
+        ju.Block(table.arch, start & ~1, SPACING, packed=word)
+        if word & 3
+        else ju.Block(table.arch, start & ~1, SPACING, xdata=xdata[word - SPACING :])
+        for start, word in table.pdata.tolist()
+    ]
+
+
 def wine_unwinder(program, blocks):
-    """`blocks` are (offset in the program, block)."""
+    """The blocks are in order, and count from the start of the program."""
 
     def step(state, in_call):
-        start, block = covering(blocks, state.offset - in_call)
-        unwound = wine.unwind(state, start, block)
+        block = next(each for each in reversed(blocks) if each.start <= state.offset - in_call)
+        unwound = wine.unwind(state, block.start, block)
         return unwound.registers if unwound else {"pc": None}
 
     def unwind(state, in_call):
