@@ -17,6 +17,23 @@ from jitunwind.asm import Assembler
 from tests.support.emulate import CALLEE_SAVED
 
 PATH_BITS = 24
+TRAITS = {
+    "arm": {
+        "a call last",
+        "a call that never returns",
+        "a frame on one path",
+        "alloca",
+        "another frame pointer",
+        "landing pad",
+    }
+}
+TRAITS["arm64"] = TRAITS["arm"] | {
+    *("BTI", "key A", "key B", "retaa", "retab"),
+    *("a save after x29", "kept in a register", "probe loop", "realigned"),
+    *("jump table", "subroutine", "tail call", "a jump that stays"),
+    *("frees its arguments", "its callee frees arguments", "preserved"),
+    *("entries", "outermost", "parent"),
+}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -38,6 +55,7 @@ class Program:
     landing_pads: dict[int, int]  # by their calls
     never_return: frozenset[int]  # calls
     jumps: dict[int, str | tuple[int, ...]]  # the truth about each computed jump and unusual call
+    untold: frozenset[int]  # jumps of which the JIT says only that they stay
 
     def __repr__(self):
         return f"program({self.arch!r}, {self.seed})"
@@ -46,6 +64,17 @@ class Program:
 @cache
 def program(arch, seed):
     return {"arm64": _Arm64, "arm": _Thumb}[arch](seed).finish()
+
+
+def programs(arch, seeds):
+    """Those of a range of seeds, and each later one that has a trait which none before it had."""
+    chosen = [program(arch, seed) for seed in seeds]
+    missing = TRAITS[arch].difference(*(each.traits for each in chosen))
+    for seed in range(seeds.stop, seeds.stop + 1000):
+        if missing and missing & (each := program(arch, seed)).traits:
+            chosen.append(each)
+            missing -= each.traits
+    return chosen
 
 
 class Layer(NamedTuple):
@@ -83,6 +112,7 @@ class _Notes:
     landing_pads: dict = field(default_factory=dict)
     never_return: list = field(default_factory=list)
     jumps: dict = field(default_factory=dict)
+    untold: list = field(default_factory=list)
 
 
 class _Writer:
@@ -136,6 +166,7 @@ class _Writer:
                 at(jump): where if isinstance(where, str) else tuple(map(at, where))
                 for jump, where in notes.jumps.items()
             },
+            frozenset(map(at, notes.untold)),
         )
 
     def choose_convention(self):
@@ -208,9 +239,8 @@ class _Writer:
     def run_to_exit(self, frame):
         frame = self.grow(frame, self.rng.choice([0, 1, 2, 4, 6]) if self.budget > 0 else 0)
         self.statements(frame)
-        if self.outermost or self.chance(0.15):
-            if callable_frame := self.ready_to_call(frame):
-                return self.call_and_never_return(callable_frame)
+        if (self.outermost or self.chance(0.15)) and self.ready_to_call(frame):
+            return self.call_and_never_return()
         if self.outermost:
             return self.emit(self.trap)
         self.shrink(frame, Frame())
@@ -279,7 +309,7 @@ class _Writer:
             self.emit(self.after_call)
             self.run_to_exit(frame)
 
-    def call_and_never_return(self, frame):
+    def call_and_never_return(self):
         self.traits.add("a call that never returns")
         self.emit(*self.before_call)
         self.notes.never_return.append(call := self.mark(self.call_instruction))
@@ -391,7 +421,9 @@ class _Arm64(_Writer):
         remove = [f"{load} {registers}, [sp], #{size}"]
         if self.chance(0.2):
             remove = [f"{load} {registers}, [sp]", f"add sp, sp, #{size}"]
-        return frame.plus([f"{store} {registers}, [sp, #-{size}]!"], remove, grows=size, saves=names)
+        return frame.plus(
+            [f"{store} {registers}, [sp, #-{size}]!"], remove, grows=size, saves=names
+        )
 
     def store(self, frame):
         """Makes room, saves into it in one order, and restores in another."""
@@ -441,7 +473,9 @@ class _Arm64(_Writer):
 
     def alloca(self, frame):
         build = ["ldr x9, [x0]", "and x9, x9, #0xf0", "add x9, x9, #16"]
-        build += self.rng.choice([["sub sp, sp, x9"], ["mov x10, sp", "sub x9, x10, x9", "mov sp, x9"]])
+        build += self.rng.choice(
+            [["sub sp, sp, x9"], ["mov x10, sp", "sub x9, x10, x9", "mov sp, x9"]]
+        )
         return self.move_sp(frame, "alloca", [*build, "str xzr, [sp]"])
 
     def realign(self, frame):
@@ -465,7 +499,9 @@ class _Arm64(_Writer):
             self.emit("add x16, x16, x9, lsl #2")
             targets = [self.label() for _ in arms]
             rows = [f"{target}: b {arm}" for target, arm in zip(targets, arms, strict=True)]
-        self.notes.jumps[self.mark("br x16")] = "stays" if self.chance(0.3) else targets
+        self.notes.jumps[jump := self.mark("br x16")] = targets
+        if self.chance(0.3, "a jump that stays"):
+            self.notes.untold.append(jump)
         self.emit(f"{table}:", *rows)
         for arm in arms:
             self.emit(f"{arm}:", *["bti j"] * ("BTI" in self.traits))
@@ -523,7 +559,9 @@ class _Thumb(_Writer):
         self.frame_pointer = self.rng.choice(["r7", "r11"])
 
     def zero(self, name):
-        return f"vmov {name}, r0, r0" if name[0] == "d" else f"mov {name}, #{self.rng.randrange(99)}"
+        return (
+            f"vmov {name}, r0, r0" if name[0] == "d" else f"mov {name}, #{self.rng.randrange(99)}"
+        )
 
     def branch_maybe(self, label):
         self.emit("ldr r3, [r0]", f"tst r3, #{1 << self.bit()}", f"beq {label}")

@@ -2,7 +2,7 @@
 
 import random
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import unicorn
@@ -17,33 +17,31 @@ from tests.support.verdicts import ADDRESS_BITS
 
 CALLEE, _ARGUMENTS = CALLER + 0x100, CALLER + 0x1000
 _GARBAGE = 0x0BAD_0BAD
+_CALL_SIZE = {"arm64": 4, "arm": 2}
+_BRK = bytes.fromhex("200020d4")
 
 
 class Run(NamedTuple):
     entry: int
     path: int
-    states: list[State]  # before each instruction
-    calls: list[tuple[int, State]]  # a call's offset, and what its callee unwinds to
+    calls: list[int]  # their offsets, in order, up to the first that throws
 
 
-def runs(program, count=12):
+class Trace(NamedTuple):
+    """States are taken once for each step from one instruction to another, so on both sides of a
+    join, and once in each call: what its callee unwinds to."""
+
+    runs: list[Run]
+    states: list[tuple[State, bool]]  # and whether it is in a call
+
+
+@lru_cache(maxsize=300)
+def trace(program):
     """Random paths from each way in. Half of the calls that have a landing pad throw."""
-    rng, machine = random.Random(program.seed), _machine(program.arch)
-    entries = [0] * count + [*program.entries]
-    return [machine.run(program, entry, rng.getrandbits(PATH_BITS), rng) for entry in entries]
+    return _machine(program.arch).trace(program, [0] * 16 + [*program.entries] * 2)
 
 
-@cache
-def states(program):
-    """One state for each instruction that was run, and one for each call, as (state, in a call)."""
-    found = {}
-    for run in runs(program):
-        found |= {(state.offset, False): (state, False) for state in run.states}
-        found |= {(call, True): (state, True) for call, state in run.calls}
-    return list(found.values())
-
-
-def options(program, part, *, jumps=True):
+def options(program, part):
     """The arguments of `analyze` for one part, but for `parent`."""
 
     def inside(mapping):
@@ -52,11 +50,12 @@ def options(program, part, *, jumps=True):
     def moved(where):
         return where if isinstance(where, str) else [target - part.start for target in where]
 
+    jumps = program.jumps | dict.fromkeys(program.untold, "stays")
     return {
         "preserved": program.preserved,
         "entries": [at - part.start for at in program.entries if at in part],
         "helper_calls": inside(program.helper_calls),
-        "jumps": {at: moved(where) for at, where in inside(program.jumps).items() if jumps},
+        "jumps": {at: moved(where) for at, where in inside(jumps).items()},
         "outermost": program.outermost,
     }
 
@@ -64,21 +63,39 @@ def options(program, part, *, jumps=True):
 class Part(NamedTuple):
     start: int
     code: bytes
-    options: dict
     rules: ju.Rules
 
 
-def analyze(program, *, jumps=True):
+def analyze(program):
     parts = []
     for part in program.parts:
-        given = options(program, part, jumps=jumps)
+        given = options(program, part)
         if part.start:
             branch = program.side_exits[part.start]
             parent = next(each for each in reversed(parts) if each.start <= branch)
             given["parent"] = parent.rules.at(branch - parent.start)
         code = program.code[part.start : part.stop]
-        parts.append(Part(part.start, code, given, ju.analyze(program.arch, code, **given)))
+        parts.append(Part(part.start, code, ju.analyze(program.arch, code, **given)))
     return parts
+
+
+def accepted(program):
+    """The parts, and whether "stays" was too little, so that a jump's targets had to be listed."""
+    try:
+        return analyze(program), False
+    except ju.UnwindError as error:
+        if not (program.untold and "`jumps`" in str(error)):
+            raise AssertionError(f"{program} was refused") from error
+    return analyze(replace(program, untold=frozenset())), True
+
+
+def without(rules, name):
+    """Wrong rules, which say nothing of one register."""
+    rows = {
+        offset: replace(rule, saved={each: at for each, at in rule.saved.items() if each != name})
+        for offset, rule in rules
+    }
+    return ju.Rules(rules.arch, rules.length, rows)
 
 
 def address_of(program, lr):
@@ -151,9 +168,17 @@ def wine_unwinder(program, blocks):
     """The blocks are in order, and count from the start of the program."""
 
     def step(state, in_call):
-        block = next(each for each in reversed(blocks) if each.start <= state.offset - in_call)
+        if in_call:  # as Wine's own dispatcher does, for a context that was unwound to a call
+            pc = state.registers["pc"] - _CALL_SIZE[program.arch]
+            state = replace(state, registers=state.registers | {"pc": pc})
+        block = next(each for each in reversed(blocks) if each.start <= state.offset)
         unwound = wine.unwind(state, block.start, block)
-        return unwound.registers if unwound else {"pc": None}
+        if not unwound:
+            return {"pc": None}
+        caller = unwound.registers
+        if "key A" in program.traits:  # Wine knows only key B, and marks the signature as bad
+            caller["pc"] &= ADDRESS_BITS
+        return caller | {"d16": state.callers[0].get("d16")}  # `wine` reads a context up to d15
 
     def unwind(state, in_call):
         caller = step(state, in_call)
@@ -166,7 +191,8 @@ def wine_unwinder(program, blocks):
 
 def mistakes(program, unwind):
     """The offsets at which an unwinder is wrong, each with the registers."""
-    found = ((state.offset, errors(state, unwind(state, call))) for state, call in states(program))
+    states = trace(program).states
+    found = ((state.offset, errors(state, unwind(state, in_call))) for state, in_call in states)
     return {offset: sorted(names) for offset, names in found if names}
 
 
@@ -178,7 +204,7 @@ def _machine(arch):
 class _Machine:
     def __init__(self, arch):
         self.arch, self.thumb = arch, int(arch == "arm")
-        self.word, self.call_size = (4, 2) if self.thumb else (8, 4)
+        self.word = 4 if self.thumb else 8
         self.names = [*emulate.INTEGERS[arch], *(f"d{n}" for n in range(8, 17))]
         self.ids = [emulate.register_id(arch, name) for name in self.names]
         self.volatile = {*self.names[1:]} - {*CALLEE_SAVED[arch], "sp", "pc"}
@@ -187,12 +213,17 @@ class _Machine:
         self.cpu.mem_map(STACK, STACK_SIZE)
         self.cpu.hook_add(unicorn.UC_HOOK_CODE, self._before_instruction)
         self.cpu.hook_add(unicorn.UC_HOOK_MEM_WRITE, self._on_store)
-        self.program = None
+        self.sp = emulate.register_id(arch, "sp")
 
-    def run(self, program, entry, path, rng):
-        if program is not self.program:
-            self.cpu.mem_write(CODE, program.code)
-            self.cpu.ctl_remove_cache(CODE, CODE + SPACING)
+    def trace(self, program, entries):
+        self.cpu.mem_write(CODE, program.code)
+        self.cpu.ctl_remove_cache(CODE, CODE + SPACING)
+        self.program, self.states, rng = program, {}, random.Random(program.seed)
+        runs = [self._run(entry, rng.getrandbits(PATH_BITS), rng) for entry in entries]
+        return Trace(runs, list(self.states.values()))
+
+    def _run(self, entry, path, rng):
+        program = self.program
         arguments = [path, CALLEE | self.thumb]
         self.cpu.mem_write(_ARGUMENTS, b"".join(n.to_bytes(self.word, "little") for n in arguments))
         registers = {name: self._known_value(n, name) for n, name in enumerate(self.names)}
@@ -200,12 +231,12 @@ class _Machine:
         registers |= {"lr": CALLER | self.thumb, "pc": CODE + entry}
         kept = CALLEE_SAVED[self.arch] if program.preserved is None else program.preserved
         self.caller = {name: registers[name] for name in ["sp", *kept]} | {"pc": CALLER}
-        self.program, self.stack, self.result = program, {}, Run(entry, path, [], [])
+        self.stack, self.calls, self.has_thrown, self.last_pc = {}, [], False, None
         while registers:
             self._write(registers)
             self.cpu.emu_start(registers["pc"] | self.thumb, CALLER)
             registers = self._after_leaving(self._registers(), rng)
-        return self.result
+        return Run(entry, path, self.calls)
 
     def _after_leaving(self, registers, rng):
         """Plays the callee. Returns the registers to go on with, if the run does."""
@@ -217,11 +248,14 @@ class _Machine:
             assert self.caller.items() <= left.items(), f"{program} broke its convention"
             return None
         registers = registers | dict.fromkeys(self.volatile, _GARBAGE) | {"pc": returned}
-        call = returned - self.call_size - CODE
-        self.result.calls.append((call, self._state(registers)))
+        call = returned - _CALL_SIZE[self.arch] - CODE
+        self.states.setdefault(call, (self._state(registers), True))
+        if not self.has_thrown:
+            self.calls.append(call)
         if call in program.never_return:
             return None
         if call in program.landing_pads and rng.random() < 0.5:
+            self.has_thrown = True
             return registers | {"pc": CODE + program.landing_pads[call]}
         return registers | {"sp": registers["sp"] + program.helper_calls.get(call, 0)}
 
@@ -236,8 +270,6 @@ class _Machine:
         self.cpu.reg_write_batch([(id, value) for id, value, name in values if name != "pc"])
 
     def _state(self, registers):
-        if self.stack and min(self.stack) < registers["sp"]:
-            self.stack = {at: word for at, word in self.stack.items() if at >= registers["sp"]}
         return State(self.program, CODE, registers, (self.caller,), self.stack)
 
     def _on_store(self, cpu, access, address, size, value, _):
@@ -245,10 +277,12 @@ class _Machine:
         self.stack = self.stack | {address + n: data[n : n + 4] for n in range(0, size, 4)}
 
     def _before_instruction(self, cpu, pc, size, _):
+        sp = cpu.reg_read(self.sp)
+        if self.stack and min(self.stack) < sp:  # a signal may destroy what lies below sp
+            self.stack = {at: word for at, word in self.stack.items() if at >= sp}
         if pc >= CODE:
-            self.result.states.append(self._state(self._registers()))
+            step, self.last_pc = (self.last_pc, pc), pc
+            if step not in self.states:
+                self.states[step] = self._state(self._registers()), False
         if pc < CODE or self.program.code[pc - CODE : pc - CODE + size] == _BRK:
             cpu.emu_stop()
-
-
-_BRK = bytes.fromhex("200020d4")

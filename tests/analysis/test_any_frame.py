@@ -1,0 +1,81 @@
+"""Generated functions with any frame are run, and their rules unwind at every instruction.
+
+A failure names its function, such as `program('arm64', 17)`, which has its `source`.
+"""
+
+import re
+
+import pytest
+
+import jitunwind as ju
+from tests.support import any_frame_run as run
+from tests.support.any_frame import TRAITS, programs
+from tests.support.effort import THOROUGH
+
+SEEDS = {"arm64": 3000, "arm": 500} if THOROUGH else {"arm64": 16, "arm": 4}
+BATCH = 250
+BATCHES = {
+    f"{arch}-{first}": (arch, range(first, min(first + BATCH, count)))
+    for arch, count in SEEDS.items()
+    for first in range(0, count, BATCH)
+}
+each_unwinder = pytest.mark.parametrize(
+    "unwinder", [run.dwarf_unwinder, run.walker], ids=["pyelftools", "walk"]
+)
+
+
+@pytest.fixture(scope="module", params=BATCHES)
+def batch(request):
+    """The parts of each program."""
+    results = {each: run.accepted(each) for each in programs(*BATCHES[request.param])}
+    asked = sum(was_asked for _, was_asked in results.values())
+    print(f"{len(results)} functions, of which {asked} need the targets of a jump that stays")
+    return {each: parts for each, (parts, _) in results.items()}
+
+
+def count_states(programs):
+    return sum(len(run.trace(each).states) for each in programs)
+
+
+def test_frames_with_every_trait_are_accepted(batch):
+    (arch,) = {each.arch for each in batch}
+    assert {trait for each in batch for trait in each.traits} == TRAITS[arch]
+
+
+def test_the_rules_are_proved(batch):
+    for each, parts in batch.items():
+        for part in parts:
+            assert ju.verify(part.code, part.rules), each
+
+
+@each_unwinder
+def test_the_caller_is_recovered_at_every_instruction(batch, unwinder):
+    found = {each: run.mistakes(each, unwinder(each, parts)) for each, parts in batch.items()}
+    print(f"{count_states(found)} states")
+    assert {each: wrong for each, wrong in found.items() if wrong} == {}
+
+
+@pytest.mark.judge
+def test_wine_recovers_the_caller_wherever_windows_can_say_the_rules(batch):
+    found, refusals = {}, []
+    for each, parts in batch.items():
+        try:
+            blocks = run.blocks_in(run.table_of(each, parts))
+        except ju.UnwindError as error:
+            refusals.append(str(error))
+        else:
+            found[each] = run.mistakes(each, run.wine_unwinder(each, blocks))
+    print(f"{len(found)} functions have blocks, with {count_states(found)} states")
+    assert {each: wrong for each, wrong in found.items() if wrong} == {}
+    assert len(found) >= len(batch) / 4
+    for refusal in refusals:
+        assert re.match(r"function at 0x\w+: offset 0x\w+: Windows cannot unwind \w+ `", refusal)
+
+
+@each_unwinder
+def test_a_rule_that_forgets_a_register_is_noticed(batch, unwinder):
+    noticed = set()
+    for each, parts in list(batch.items())[:6]:
+        careless = [part._replace(rules=run.without(part.rules, "d11")) for part in parts]
+        noticed.update(*run.mistakes(each, unwinder(each, careless)).values())
+    assert noticed == {"d11"}
