@@ -13,6 +13,7 @@ import struct
 import subprocess
 import tempfile
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -113,11 +114,20 @@ def with_eh_frame(functions):
         dwarf.eh_frame(emit(parts), address=address)
 
 
+def from_bytes(reader, functions):
+    read = getattr(ju, reader)
+    for _, code, _ in functions:
+        with suppress(ju.UnwindError):
+            read("arm64", code)
+
+
 PASSES = {
     "check on": checked,
     "check off": unchecked,
     "check on, table.add": with_table,
     "check on, eh_frame": with_eh_frame,
+    "analyze": partial(from_bytes, "analyze"),
+    "infer": partial(from_bytes, "infer"),
 }
 
 
