@@ -70,13 +70,20 @@ class State:
     @property
     def is_restored(self) -> bool:
         """Whether it would be frameless, had it not freed or added stack arguments."""
-        return self.sp is not None and self.but("sp", Stack(0)).is_frameless
+        return self.sp is not None and self._displaced <= {"sp"}
 
     @cached_property
     def lost(self) -> frozenset[str]:
         """Those of sp and the preserved registers that cannot be recovered for the caller."""
-        held = {self.owner(value) for value in self.facts.values()}
-        return (self.arch.preserved | {"sp"}) - held
+        lost = self._displaced.difference(self.saves, ["sp"])
+        if lost or self.sp is None:
+            return (lost | {"sp"}) - {self.owner(value) for value in self.facts.values()}
+        return lost
+
+    @property
+    def _displaced(self) -> frozenset[str]:
+        """The preserved registers that do not hold the caller's values as they came."""
+        return frozenset([cast(str, key) for key, _ in entry_state(self.arch).items - self.items])
 
     def owner(self, value: Value | None) -> str | None:
         """The register of the caller that a value would recover."""
@@ -94,12 +101,14 @@ class State:
     @cached_property
     def saves(self) -> dict[str, int]:
         """The slot of each register that is saved. Of several, it is the highest."""
-        owners = ((self.owner(self.facts[slot]), slot) for slot in self.slots)
-        return {name: slot for name, slot in owners if name and name != "sp"}
+        facts, owner = self.facts, self.owner
+        return {name: slot for slot in self.slots if (name := owner(facts[slot])) and name != "sp"}
 
     @cached_property
     def copies(self) -> list[int]:
         """The slots that hold a register which a higher one holds too."""
+        if len(self.saves) == len(self.slots):
+            return []
         return [
             at for at in self.slots if self.saves.get(self.owner(self.facts[at]) or "", at) != at
         ]
@@ -117,16 +126,16 @@ class State:
         """One rule that recovers the caller from this state, if there is any."""
         if self.lost or (base := self._anchor()) is None:
             return None
-        facts, saved = self.facts, dict[str, str | int]()
+        facts, saves, saved = self.facts, self.saves, dict[str, str | int]()
         for name in self.arch.tracked:
-            if name in self.saves:
-                saved[name] = self.saves[name]
-            elif self.owner(facts.get(name)) != name and (holders := self.holders(name)):
-                saved[name] = holders[0]
+            if name in saves:
+                saved[name] = saves[name]
+            elif (value := facts.get(name)) != (name,) and self.owner(value) != name:
+                saved.update((name, holder) for holder in self.holders(name)[:1])
         link, depth = facts[saved.get(self.arch.link, self.arch.link)], -cast(Stack, facts[base])[0]
         if type(link) is Signed and link.modifier != Stack(0):
             return None  # unwinders authenticate with the caller's sp
-        if any(abs(at) >= MAX_DISTANCE for at in (depth, *self.saves.values())):
+        if max(map(abs, (depth, *saves.values()))) >= MAX_DISTANCE:
             return None  # it depends on the vector length
         has_depth = base != "sp" and self.sp is not None and abs(self.sp) < MAX_DISTANCE
         return Rule(

@@ -144,17 +144,20 @@ class Transfers:
 
     def _expects_link(self, pc: int) -> bool:
         """Whether the code here saves, signs or returns to lr, which a call has just used up."""
-        program, link = self._program, self._arch.link
+        arch, link, at = self._arch, self._arch.link, 0
+        code, bit = self._program.read(pc, 4 * _LONGEST_PROLOG), arch.bits[link]
         for _ in range(_LONGEST_PROLOG):
-            instruction = program.instruction_at(pc)
-            effect = instruction.effect
+            if not arch.touches(raw := code[at : at + 4]) & bit and len(raw) == 4:
+                at += 4
+                continue
+            effect = (instruction := arch.lift(raw)).effect
             if type(effect) is Sign:
                 return effect.action == "sign"
             if link in instruction.writes or instruction.flow != "next":
                 return instruction.flow == "return" and instruction.through == link
             if type(effect) is Access and link in effect.registers:
                 return effect.base == "sp"
-            pc += instruction.size
+            at += instruction.size
         return False
 
     def _may_be_data(self, address: int) -> bool:

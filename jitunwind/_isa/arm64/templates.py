@@ -125,7 +125,15 @@ def _name(name: str, word: int) -> str:
 
 
 def _renamed(names: frozenset[str], word: int) -> frozenset[str]:
+    if len(names) == 1:
+        (name,) = names
+        return _alone(_name(name, word))
     return frozenset([_name(name, word) for name in names])
+
+
+@cache
+def _alone(name: str) -> frozenset[str]:
+    return frozenset([name])
 
 
 def _term(term: Scaled | None, word: int) -> Scaled | None:
