@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from jitunwind._analysis.machine import address_of
+from jitunwind._analysis.execution import address_of
 from jitunwind._analysis.paths import Setting
 from jitunwind._analysis.program import Program
 from jitunwind._analysis.values import Case, Number

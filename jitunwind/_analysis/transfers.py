@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from jitunwind._analysis import machine
+from jitunwind._analysis.execution import address_of
 from jitunwind._analysis.jump_tables import cases, leads_into
 from jitunwind._analysis.paths import Arrival, Exit, Paths
 from jitunwind._analysis.program import Program
@@ -72,7 +73,7 @@ class Transfers:
         after = machine.execute(state, instruction, program if precise else None, pc)
         if isinstance(effect, Access) and effect.load and not effect.indexed:
             here = Pointer(pc + self._arch.pc_ahead & -4)
-            base = machine.address_of(program, here if is_literal else state.facts.get(effect.base))
+            base = address_of(program, here if is_literal else state.facts.get(effect.base))
             if base is not None:
                 paths.mark(paths.data, base + effect.offset, effect.size)
         elif isinstance(effect, Move) and type(value := after.facts.get(effect.target)) is Pointer:
@@ -171,7 +172,7 @@ class Transfers:
         return False
 
     def _address(self, value: Value | None) -> int | None:
-        address = machine.address_of(self._program, value)
+        address = address_of(self._program, value)
         return address and address & ~self._arch.thumb_bit
 
     def _jump(self, pc: int, target: int | None, state: State, precise: bool) -> None:
