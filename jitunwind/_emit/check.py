@@ -70,17 +70,17 @@ def check_code(so_far: Checked, code: Code, written: bytes) -> Checked:
 
 
 def check_flow(context: Context, instruction: Instruction, follows_branch: bool = False) -> None:
-    text, effect = instruction.text, instruction.effect
+    effect = instruction.effect
     if instruction.flow == "invalid":
-        raise UnwindError(f"`{text}` is not an instruction of {context.arch.name}")
+        raise UnwindError(f"`{instruction.text}` is not an instruction of {context.arch.name}")
     signs = isinstance(effect, Sign) and effect.action != "strip"
     if isinstance(effect, Sign) and signs and (effect.modifier != "sp" or instruction.leaves):
-        raise UnwindError(f"no code describes `{text}`: {SIGNS}")
+        raise UnwindError(f"no code describes `{instruction.text}`: {SIGNS}")
     if instruction.governs:
-        raise UnwindError(f"`{text}` cannot be part of a prolog or an epilog")
+        raise UnwindError(f"`{instruction.text}` cannot be part of a prolog or an epilog")
     is_early_exit = follows_branch and context.rule.caller_sp == LEAF.caller_sp
     if instruction.flow in ("return", "computed") and not (context.in_epilog or is_early_exit):
-        raise UnwindError(f"`{text}` leaves the function; call add_epilog before it")
+        raise UnwindError(f"`{instruction.text}` leaves the function; call add_epilog before it")
 
 
 def epilog_condition(

@@ -10,10 +10,9 @@ import numpy as np
 from jitunwind._emit.emitter import Emitter
 from jitunwind._emit.fragment import UnwindFragmentInfo
 from jitunwind._errors import UnwindError, integer
-from jitunwind._isa import architecture
+from jitunwind._isa import Architecture, architecture
 from jitunwind._xdata.block import Block
-from jitunwind._xdata.encode import MAX_CODE_BYTES
-from jitunwind._xdata.split import Splitter
+from jitunwind._xdata.split import Splitter, needs_no_cut
 
 
 class UnwindInfo:
@@ -25,13 +24,11 @@ class UnwindInfo:
     def __init__(
         self, arch: str, emitter: Emitter[Any], *, layout: str = "compact", check: bool = True
     ) -> None:
-        target = architecture(arch)
-        if layout not in ("compact", "coreclr"):
-            raise UnwindError(f"unknown layout {layout!r}: use 'compact' or 'coreclr'")
+        target, compact = architecture(arch), is_compact(layout)
         if check is None:
             raise UnwindError("check must be True or False, not None")
         # Nothing is cut before the end is known, so this is the last fragment while codes arrive.
-        self._whole = UnwindFragmentInfo(target, emitter, layout == "compact", bool(check))
+        self._whole = UnwindFragmentInfo(target, emitter, compact, bool(check))
         self._fragments: list[UnwindFragmentInfo] | None = None  # once the cuts are known
         self._max_size: int | None = None
 
@@ -70,16 +67,7 @@ class UnwindInfo:
 
         After `reserve`, it may be called again with the final values, if the size is the same.
         """
-        arch, before = self._whole._arch, self._whole._handler
-        if not 0 <= (rva := integer(rva, "a handler's RVA")) < 1 << 32:
-            raise UnwindError(f"a handler's RVA has 32 bits, which {rva!r} does not")
-        rva |= arch.thumb_bit
-        if rva % arch.unit != arch.thumb_bit:
-            raise UnwindError(f"the handler's RVA {rva:#x} is not a multiple of 4")
-        if not isinstance(data, bytes | bytearray | memoryview):
-            raise UnwindError(f"handler data must be bytes, not {type(data).__name__}")
-        handler = rva.to_bytes(4, "little") + bytes(data)
-        handler += bytes(-len(handler) % 4)
+        before, handler = self._whole._handler, handler_bytes(self._whole._arch, rva, data)
         parts = self._whole._parts or [self._whole]
         if any(part._has_reserved for part in parts) and len(handler) != len(before):
             raise UnwindError(
@@ -130,8 +118,7 @@ class UnwindInfo:
         a prolog, an epilog or an IT block leaves no place to cut.
         """
         self._require_unreserved("split")
-        if max_size is not None and (max_size := integer(max_size, "max_size")) <= 0:
-            raise UnwindError(f"max_size must be a positive number of bytes, not {max_size!r}")
+        max_size = checked_max_size(max_size)
         self._fragments, self._max_size = self._cut(max_size), max_size
 
     def reserve(self) -> list[int]:
@@ -214,7 +201,7 @@ class UnwindInfo:
         for epilog in whole._epilogs:
             code_bytes += len(epilog.buffer)
         is_short = whole._offset(whole._end) - whole._offset(whole._start) <= limit
-        if is_short and code_bytes < MAX_CODE_BYTES and code_bytes < arch.scope_index.limit:
+        if is_short and needs_no_cut(arch, code_bytes):
             return [whole]
         marks = [whole._start, *self._splitter().cuts(limit), whole._end]
         return [self._piece(*ends) for ends in pairwise(marks)] if len(marks) > 2 else [whole]
@@ -249,3 +236,28 @@ class UnwindInfo:
         return Splitter(
             shape, spans, emitter.offset(whole._end), places, emitter.offset, is_boundary
         )
+
+
+def handler_bytes(arch: Architecture, rva: int, data: bytes) -> bytes:
+    """What follows the codes of a block that has a handler."""
+    if not 0 <= (rva := integer(rva, "a handler's RVA")) < 1 << 32:
+        raise UnwindError(f"a handler's RVA has 32 bits, which {rva!r} does not")
+    rva |= arch.thumb_bit
+    if rva % arch.unit != arch.thumb_bit:
+        raise UnwindError(f"the handler's RVA {rva:#x} is not a multiple of 4")
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise UnwindError(f"handler data must be bytes, not {type(data).__name__}")
+    handler = rva.to_bytes(4, "little") + bytes(data)
+    return handler + bytes(-len(handler) % 4)
+
+
+def is_compact(layout: str) -> bool:
+    if layout not in ("compact", "coreclr"):
+        raise UnwindError(f"unknown layout {layout!r}: use 'compact' or 'coreclr'")
+    return layout == "compact"
+
+
+def checked_max_size(max_size: int | None) -> int | None:
+    if max_size is not None and (max_size := integer(max_size, "max_size")) <= 0:
+        raise UnwindError(f"max_size must be a positive number of bytes, not {max_size!r}")
+    return max_size

@@ -1,29 +1,29 @@
 """Unwind info from finished machine code: the analysis, encoded as Windows' codes.
 
-Where it is not plain how far the prolog goes, a few lengths are tried against the one analysis.
+Most functions have one prolog whose codes are its instructions', as their compiler would write
+them. That is the smallest form. All others are cut into regions by their rules.
 """
 
-from collections.abc import Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterable, Mapping
 
 from jitunwind._analysis.flow import Setting, Walk
 from jitunwind._analysis.function import Analysis
-from jitunwind._analysis.program import Program, single_function
+from jitunwind._analysis.program import code_bytes, single_function
+from jitunwind._analysis.rules import analyzed, ends_backtraces, rules_of
 from jitunwind._analysis.state import entry_state
-from jitunwind._emit.emitter import CodeBuffer
-from jitunwind._emit.info import UnwindInfo
+from jitunwind._emit.info import checked_max_size, is_compact
 from jitunwind._errors import UnwindError
-from jitunwind._infer.scopes import Prolog, Scope, ScopeFinder
-from jitunwind._isa import architecture
-from jitunwind._isa.steps import CONDITIONS
+from jitunwind._infer.doubts import refuse_exits, refuse_unknown_helper
+from jitunwind._infer.fragments import Form, blocks_of
+from jitunwind._infer.scopes import ScopeFinder
+from jitunwind._isa import Architecture, architecture
+from jitunwind._rules import Rule
+from jitunwind._rules.premises import Entries, Jumps, Premises, checked_premises
+from jitunwind._verify import verify_table
 from jitunwind._verify.entries import Table
-from jitunwind._verify.function import FunctionCheck
-from jitunwind._verify.report import Finding, report_of
 from jitunwind._xdata.block import Block
-
-_MAX_PROLOGS = 6
-_NEARBY = 16  # bytes
-_DATA_CUTS = 4096  # how far apart the places are at which data may be cut
+from jitunwind._xdata.regions import blocks_for
+from jitunwind._xdata.unfold import NO_END
 
 
 def infer(
@@ -33,91 +33,64 @@ def infer(
     layout: str = "compact",
     max_size: int | None = None,
     helper_calls: Mapping[int, int] | None = None,
+    preserved: Iterable[str] | None = None,
+    entries: Entries = (),
+    parent: Rule | None = None,
+    jumps: Jumps | None = None,
+    outermost: bool = False,
 ) -> list[Block]:
-    """The blocks of one function, proved by `verify`, from its machine code alone.
+    """The blocks of one function, from its machine code alone.
 
-    `helper_calls` maps the offset of a call to how far its callee moves sp: negative allocates.
+    `layout` and `max_size` are as for `UnwindInfo` and `split`, and the rest as for `analyze`.
     """
-    program = single_function(architecture(arch), code, helper_calls)
-    info, blocks = infer_function(program, layout, may_continue=True)
-    if max_size is None:
-        return blocks
-    info.split(max_size=max_size)
-    return info.allocate()
+    isa, code = architecture(arch), code_bytes(code)
+    options = preserved, entries, parent, helper_calls, jumps, outermost
+    premises = checked_premises(isa, len(code), *options)
+    if ends_backtraces(isa, premises):
+        raise UnwindError(NO_END)
+    return infer_function(isa, code, premises, Form(is_compact(layout), checked_max_size(max_size)))
 
 
 def infer_function(
-    program: Program, layout: str, *, may_continue: bool
-) -> tuple[UnwindInfo, list[Block]]:
-    """A closed `UnwindInfo`, and its blocks as they are. `may_continue` allows a cold part."""
-    arch, code = program.arch, program.segments[0].data
-    if not code or len(code) % arch.unit:
-        raise UnwindError(f"{len(code)} bytes are not a whole, positive number of instructions")
-    for offset in program.helper_calls:
-        if program.instruction_at(offset).flow != "call":
-            raise UnwindError("helper_calls names this, but it is no call", offset=offset)
-    whole = range(len(code))
-    refused: dict[tuple[Block, ...], Finding] = {}  # both analyses mostly give the same tables
-    for careful in (False, True):
-        setting = Setting(program, lambda at: whole if at in whole else None, careful)
-        analysis = Analysis(Walk(setting).enter(0, entry_state(arch)))
-        analysis.guess_gaps([whole])
-        finder, faults = ScopeFinder(analysis), []
-        for prolog in finder.prologs()[:_MAX_PROLOGS]:
-            scopes = prolog, finder.epilogs(prolog)
-            blocks = tuple(_described(analysis, layout, *scopes).allocate())
-            if blocks not in refused:
-                table = Table(program, blocks, may_continue=may_continue)
-                if not (findings := _findings(table, analysis)):
-                    return _described(analysis, layout, *scopes), list(blocks)
-                refused[blocks] = findings[0]
-            faults.append(refused[blocks])
-    # The prolog that got furthest is the likeliest.
-    raise _refusal(max(faults, key=lambda fault: fault.offset), finder.obstacle, analysis)
+    arch: Architecture, code: bytes, premises: Premises, form: Form, no_regions: str = ""
+) -> list[Block]:
+    """`no_regions` is the reason why one prolog has to do, if there is one."""
+    try:
+        analysis = analyzed(arch, code, premises)
+        refuse_exits(analysis.whole, len(code))
+    except UnwindError:
+        if blocks := _proved(arch, code, premises, form):
+            return blocks
+        raise
+    if scopes := ScopeFinder(analysis).find():
+        return blocks_of(arch, analysis, *scopes, form)
+    if blocks := _proved(arch, code, premises, form):
+        return blocks
+    refuse_unknown_helper(analysis.reached)
+    blocks = blocks_for(rules_of(analysis, premises), compact=form.compact, max_size=form.max_size)
+    if no_regions:
+        cause = f"one prolog cannot describe the frame after this instruction, and {no_regions}"
+        raise UnwindError(cause, offset=blocks[0].end - arch.unit)
+    return blocks
 
 
-def _refusal(finding: Finding, obstacle: UnwindError | None, analysis: Analysis) -> UnwindError:
-    """The instruction that causes a failure explains it better than its symptom does."""
-    if obstacle and 0 <= finding.offset - (obstacle.offset or 0) <= _NEARBY:
-        return obstacle
-    for source, pc, state, _ in analysis.reached.trail:
-        if source is not None and pc == finding.offset and (lost := state.lost - {"sp"}):
-            text = analysis.whole.setting.program.instruction_at(source).text
-            cause = f"`{text}` overwrites {min(lost)}, which is saved nowhere"
-            return UnwindError(cause, offset=source)
-    return UnwindError(f"no table can be proved: {finding.message}", offset=finding.offset)
+def _proved(arch: Architecture, code: bytes, premises: Premises, form: Form) -> list[Block]:
+    """Blocks with one prolog that `verify` proves, or none.
 
-
-def _findings(table: Table, analysis: Analysis) -> Sequence[Finding]:
-    outcome = FunctionCheck(table, table.entries[0], table.entries[1:]).outcome(analysis)
-    return report_of(table.entries[index].placed(each) for index, each in outcome.findings).findings
-
-
-class _AnalyzedCode(CodeBuffer):
-    """Knows where instructions start, which data in front of them would otherwise hide."""
-
-    def __init__(self, analysis: Analysis) -> None:
-        super().__init__()
-        self._analysis = analysis
-
-    def cuts(self, start: int, end: int, /) -> Sequence[int]:
-        walk = self._analysis.whole
-        in_data = (gap[_DATA_CUTS::_DATA_CUTS] for gap in self._analysis.gaps(range(end), walk))
-        places = chain(walk.states.keys() - walk.conditions.keys(), *in_data)
-        return sorted(place for place in places if start < place < end)
-
-
-def _described(analysis: Analysis, layout: str, prolog: Prolog, epilogs: list[Scope]) -> UnwindInfo:
-    program, buffer = analysis.whole.setting.program, _AnalyzedCode(analysis)
-    code = program.segments[0].data
-    info = UnwindInfo(program.arch.name, buffer, layout=layout, check=False)
-    for each in prolog.codes:
-        info.add_code(each.raw)
-    for start, codes, condition in epilogs:
-        buffer.write(code[buffer.location() : start])
-        info.add_epilog(condition=CONDITIONS[condition])
-        for each in codes:
-            info.add_code(each.raw)
-    buffer.write(code[buffer.location() :])
-    info.close()
-    return info
+    Unlike rules, codes can count in vector lengths and pass over bytes that nothing leads to. And a
+    careful walk sees that an epilog need not load a register which the body has left alone.
+    """
+    calls, whole = premises.helper_calls, range(len(code))
+    program = single_function(arch, code, calls)
+    names_calls = all(program.instruction_at(pc).flow == "call" for pc in calls)
+    if premises != Premises(helper_calls=calls) or not names_calls:
+        return []
+    setting = Setting(program, lambda at: whole if at in whole else None, careful=True)
+    analysis = Analysis(Walk(setting).enter(0, entry_state(arch)))
+    analysis.guess_gaps([whole])
+    if not (scopes := ScopeFinder(analysis).find()):
+        refuse_unknown_helper(analysis.reached)
+        return []
+    table = Table(program, blocks_of(arch, analysis, *scopes, Form()), may_continue=True)
+    has_findings = any(each.findings for each in verify_table(table).values())
+    return [] if has_findings else blocks_of(arch, analysis, *scopes, form)

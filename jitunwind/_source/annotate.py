@@ -110,7 +110,8 @@ def annotate_raw(function: Function) -> str:
 def _directives(function: Function, name: str | None) -> list[_Directive]:
     """In the order in which they are written. With a name, .seh_proc and .seh_endproc too."""
     # This layout shortens no code, so each still names what its own instruction does.
-    blocks = function.encode(layout="coreclr", max_fragment=None)
+    no_regions = ".seh_ directives cannot start a region"
+    blocks = function.encode(layout="coreclr", max_fragment=None, no_regions=no_regions)
     whole, prolog = range(len(function.code)), blocks[0].decode().prolog
     if len(blocks) > 1 and not _DIALECTS[function.arch].splits_functions:
         cause = "this function needs several fragments, and llvm-mc cannot split Thumb code"

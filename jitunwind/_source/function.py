@@ -8,15 +8,17 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from jitunwind import arm, arm64
-from jitunwind._analysis.program import single_function
 from jitunwind._emit.emitter import CodeBuffer
 from jitunwind._emit.final import Callees
-from jitunwind._emit.info import UnwindInfo
+from jitunwind._emit.info import UnwindInfo, checked_max_size, handler_bytes, is_compact
 from jitunwind._errors import UnwindError
 from jitunwind._infer import infer_function
+from jitunwind._infer.fragments import Form
 from jitunwind._isa import architecture
 from jitunwind._isa.steps import CONDITION_NUMBERS
+from jitunwind._rules.premises import checked_premises
 from jitunwind._source.relocations import Relocation, pointed_outside
+from jitunwind._verify import verify
 from jitunwind._xdata.block import Block
 
 _COMMON_BOUNDARIES = (".seh_endprologue", ".seh_startepilogue", ".seh_endepilogue")
@@ -27,6 +29,10 @@ _THUMB_ENDINGS = {
     arm.nop(wide=True): (arm.end(opsize=4),),
     **{code: (code,) for code in (arm.end(), arm.end(opsize=2), arm.end(opsize=4))},
 }
+# Neither a file nor the command line can give these options.
+_ADVICE_ON_OPTIONS = re.compile(
+    r"(; |, or )[^;,]*`(entries|jumps|outermost|parent|preserved)\b[^;]*"
+)
 
 
 class Handler(NamedTuple):
@@ -69,23 +75,34 @@ class Function:
     def is_inferred(self) -> bool:
         return not self.notes
 
-    def encode(self, *, layout: str, max_fragment: int | None) -> list[Block]:
+    def encode(self, *, layout: str, max_fragment: int | None, no_regions: str = "") -> list[Block]:
         if self.is_inferred:
             with self.blamed():
-                code = pointed_outside(self.code, self.relocations)
-                program = single_function(architecture(self.arch), code, self.helper_calls)
-                info, _ = infer_function(program, layout, may_continue=False)
-        else:
-            with self.blamed():
-                replay = _Replay(self, layout)
-            with self.blamed(lambda: replay.place):
-                info = replay.run()
+                return self._inferred(layout, max_fragment, no_regions)
+        with self.blamed():
+            replay = _Replay(self, layout)
+        with self.blamed(lambda: replay.place):
+            info = replay.run()
         with self.blamed():
             if self.handler:
                 info.set_handler(0, self.handler.data)  # its address is the linker's to give
             if max_fragment is not None:
                 info.split(max_size=max_fragment)
             return info.allocate()
+
+    def _inferred(self, layout: str, max_fragment: int | None, no_regions: str) -> list[Block]:
+        """A file cannot say what the options of `infer` can, so nothing is taken on trust."""
+        arch, code = architecture(self.arch), pointed_outside(self.code, self.relocations)
+        premises = checked_premises(arch, len(code), helper_calls=self.helper_calls)
+        plain, handler = Form(is_compact(layout)), b""
+        if self.handler:
+            handler = handler_bytes(arch, 0, self.handler.data)
+            no_regions = "a handler would not be called in the prolog of a region"
+        blocks = infer_function(arch, code, premises, plain, no_regions)
+        for finding in verify(code, blocks, helper_calls=self.helper_calls).findings:
+            raise UnwindError(f"no table can be proved: {finding.message}", offset=finding.offset)
+        form = Form(plain.compact, checked_max_size(max_fragment), handler)
+        return blocks if form == plain else infer_function(arch, code, premises, form)
 
     @contextmanager
     def blamed(self, otherwise: Callable[[], str] | None = None) -> Iterator[None]:
@@ -94,6 +111,7 @@ class Function:
             yield
         except UnwindError as error:
             cause = error.cause.replace("call add_epilog", "put .seh_startepilogue")
+            cause = _ADVICE_ON_OPTIONS.sub("", cause).replace("with helper_calls", "with --helper")
             cause = re.sub(r"(an |its )?add_code", "a .seh_ directive", cause)
             if error.offset is not None and error.offset < len(self.code):
                 raise UnwindError(cause, place=self.place_of(error.offset)) from None

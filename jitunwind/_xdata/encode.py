@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from jitunwind._errors import UnwindError
@@ -78,6 +79,9 @@ def plan(shape: FragmentCodes) -> BlockTemplate:
             f"bytes, with every epilog starting in the first {arch.scope_index.limit + 1:,})"
         )
     return min(forms, key=lambda form: form.size)
+
+
+known_plan = lru_cache(maxsize=2048)(plan)
 
 
 def _fits(arch: Architecture, pool: Pool) -> bool:

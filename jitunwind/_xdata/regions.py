@@ -12,7 +12,6 @@ A code here stands for the change of rule, and need not be what its instruction 
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import NamedTuple
 
 from jitunwind._errors import UnwindError
@@ -21,7 +20,7 @@ from jitunwind._isa.steps import ALWAYS
 from jitunwind._rules import Rule, Rules
 from jitunwind._xdata.block import Block
 from jitunwind._xdata.codes import END_C, SIGN_WITH_KEY_A, join
-from jitunwind._xdata.encode import MAX_CODE_BYTES, MAX_EPILOGS, FragmentCodes, plan, stamp
+from jitunwind._xdata.encode import MAX_CODE_BYTES, MAX_EPILOGS, FragmentCodes, known_plan, stamp
 from jitunwind._xdata.rules import BlockRules, FoldedRule, fold
 from jitunwind._xdata.unfold import Codes, code_towards, gives, unfold
 
@@ -29,8 +28,6 @@ _MAX_NOPS = 15  # in a row: one more costs as much as the smallest region
 _MAX_INSTRUCTIONS = 64  # in a prolog or an epilog
 _IT_BLOCK = 18  # bytes, at most
 _CODE_ROOM = MAX_CODE_BYTES - 8  # less the end codes and the mark of key A
-
-_plan = lru_cache(maxsize=1024)(plan)
 
 
 class _Region(NamedTuple):
@@ -99,7 +96,7 @@ class _Cutter:
             packable=not is_fragment and end <= arch.max_packed_length,
             key_a=SIGN_WITH_KEY_A in phantom + prolog,
         )
-        block = stamp(arch, _plan(shape), start, end, [at - start for at in epilogs], b"")
+        block = stamp(arch, known_plan(shape), start, end, [at - start for at in epilogs], b"")
         for span in BlockRules(arch, block.decode()):
             stop = start + span.end
             if (at := self._holds_until(span.rule, start + span.start, stop)) < stop:

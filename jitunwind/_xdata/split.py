@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from jitunwind._errors import UnwindError
-from jitunwind._xdata.encode import MAX_EPILOGS, FragmentCodes, plan
+from jitunwind._isa import Architecture
+from jitunwind._xdata.encode import MAX_CODE_BYTES, MAX_EPILOGS, FragmentCodes, plan
 
 Place = TypeVar("Place")
 
@@ -78,6 +79,11 @@ class Splitter(Generic[Place]):
         _, previous_end = self.spans[bisect_left(self.spans, (offset,)) - 1]
         floor = max(start, previous_end)
         return floor <= offset < self.end and self.is_boundary(floor, offset)
+
+
+def needs_no_cut(arch: Architecture, code_bytes: int) -> bool:
+    """Whether so many bytes of codes overflow no field, even if none are shared."""
+    return code_bytes < MAX_CODE_BYTES and code_bytes < arch.scope_index.limit
 
 
 def _has_form(shape: FragmentCodes) -> bool:

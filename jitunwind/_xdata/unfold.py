@@ -15,7 +15,7 @@ from jitunwind._xdata.rules import FoldedRule, fold
 
 Codes = tuple[Code, ...]
 
-_NO_END = (
+NO_END = (
     "the return address is gone, but Windows ends a backtrace only at one that is zero: "
     "describe the function as an ordinary one, and enter it with lr zero"
 )
@@ -34,7 +34,7 @@ def gives(arch: Architecture, folded: FoldedRule, rule: Rule) -> bool:
 def unfold(arch: Architecture, rule: Rule) -> Codes:
     """The codes of a phantom prolog for a rule. The error says why there are none."""
     if _ends_walk(arch, rule):
-        raise UnwindError(_NO_END)
+        raise UnwindError(NO_END)
     try:
         return _unfold_from(arch, rule, rule.caller_sp)
     except UnwindError:

@@ -123,9 +123,9 @@ def test_a_relocated_branch_is_a_tail_call(saved, arch, source):
     [
         (
             "f: nop\nstp x20, x19, [sp, #-16]!\nmov x19, #0\nldp x20, x19, [sp], #16\nret",
-            (),
+            ("--annotate",),
             2,
-            "x20",
+            "cannot start a region",
         ),
         ("nop\nf: ret", (), 1, "belongs to no function"),
         (f"f: {PUSH}\n1: {POP}; ret\ng: b 1b", (), 3, "into the middle of `f`"),
@@ -204,7 +204,7 @@ def test_machine_code_without_the_flag_is_told_of_it(saved, content):
     [
         ("\n0xd65f03c0", 2, "memory order"),
         ("c0035fd", 1, "two hex digits"),
-        ("1f2003d5\nf44fbfa9 130080d2\nf44fc1a8 c0035fd6", 2, "offset 0x4: `stp x20, x19"),
+        ("1f2003d5\n130080d2\nc0035fd6", 2, "offset 0x4: `mov x19, #0`"),
     ],
 )
 def test_wrong_hex(saved, content, line, cause):
@@ -271,8 +271,8 @@ def test_awkward_source_is_annotated(saved, arch, source):
 NOT_ANNOTATED = {
     "arm-over-512-kib": "cannot split Thumb code",
     "arm64-aligned-body": "llvm-mc aborts",
-    "arm64-reversed-pair": "x20",
-    "arm64-unbalanced-epilog": "sp",
+    "arm64-reversed-pair": "cannot start a region",
+    "arm64-unbalanced-epilog": "one prolog cannot describe the frame",
 }
 # llvm-mc packs these, although some unwinder misreads the packed word.
 PACKED_WRONGLY = {"arm-folded-with-vfp", "arm-pop-lr-then-bx", "arm64-locals-4096"}
