@@ -45,7 +45,7 @@ class Loss:
 
     def calls(self) -> Iterator[int]:
         """Those on the way there, the nearest first."""
-        before = self._leading_to(self.pc, lambda pc: True)
+        before = self._leading_to(self.pc, _always)
         return (pc for pc in before if pc in self._walk.calls and pc != self.pc)
 
     def _losses(self) -> Iterator[tuple[int, UnwindError]]:
@@ -101,7 +101,7 @@ class Loss:
             return self._error(source, _unsayable(state))
         before, effect = self._walk.states[source], self._program.instruction_at(source).effect
         if isinstance(effect, Sign) and self._arch.link not in before.lost:
-            return self._error(source, "does not match how, or at which sp, the address was signed")
+            return self._error(source, _wrong_signature(effect, before))
         loads_blindly = isinstance(effect, Access) and effect.load and before.sp is None
         if "sp" in state.lost or loads_blindly:
             return self._sp_lost(source)
@@ -113,6 +113,7 @@ class Loss:
         if name == self._arch.link:
             subject, remedy = "the return address", "if nothing called this, pass `outermost=True`"
         if before.facts.get(name) == Caller(name) or name not in before.saves:
+            remedy += ", and if earlier code saved it, pass that frame as `parent`"
             return self._error(source, f"overwrites {subject}, which is saved nowhere; {remedy}")
         if state.sp is not None and state.sp != before.sp:
             remedy = "if a callee moves sp, say so with `helper_calls`"
@@ -129,7 +130,9 @@ class Loss:
         if cause is None:
             remedy = f"point {self._arch.chain} at the frame first, or pass `outermost=True`"
             return self._error(pc, f"moves sp by an unknown amount; {remedy}")
-        return self._error(cause, f"moves sp by an unknown amount, and {self._name(pc)} needs it")
+        remedy = f"before that, set sp back from {self._arch.chain}"
+        need = f"{self._name(pc)} needs it"
+        return self._error(cause, f"moves sp by an unknown amount, and {need}; {remedy}")
 
     def _first_loss(self, pc: int, holds: Callable[[State], bool]) -> UnwindError | int | None:
         """The meeting of paths or the instruction since which something has not held before pc."""
@@ -160,22 +163,42 @@ class Loss:
         names = ["sp", *sorted(join(one.state, other.state).lost), *sorted(self._arch.preserved)]
         name = next((n for n in names if place(one.state, n) != place(other.state, n)), "sp")
         sides = [f"{place(each.state, name)} {origin(each)}" for each in (one, other)]
-        remedy = "use `helper_calls` if a callee moves sp, or `jumps` if a path is never taken"
-        cause = f"is reached in two frames: {name} is {sides[0]}, but {sides[1]}; {remedy}"
-        return self._error(one.pc, cause)
+        cause = f"is reached in two frames: {name} is {sides[0]}, but {sides[1]}"
+        return self._error(one.pc, f"{cause}; {', or '.join(self._remedies(one.pc, name))}")
+
+    def _remedies(self, pc: int, name: str) -> Iterator[str]:
+        """For paths that disagree on a register. An option needs an instruction to apply to."""
+        flows = {self._program.instruction_at(at).flow for at in self._leading_to(pc, _always)}
+        if name == "sp" and "call" in flows:
+            yield "use `helper_calls` if a callee moves sp"
+        if flows & {"call", "computed"}:
+            yield "use `jumps` if a path is never taken"
+        if name == "sp":
+            yield f"point {self._arch.chain} at the frame first"
+        elif name == self._arch.link:
+            yield "treat the return address alike on both paths"
+        else:
+            yield f"leave {name} out of `preserved` if the caller does not need it"
 
     def _stray_return(self, pc: int, state: State) -> UnwindError:
-        link = self._arch.link
+        link, states = self._arch.link, self._walk.states
 
         def keeps_link(at: int) -> bool:
-            return link not in self._program.instruction_at(at).writes
+            instruction = self._program.instruction_at(at)
+            if isinstance(instruction.effect, Sign) and at in states:
+                return states[at].owner(states[at].facts.get(link)) != link  # it was gone already
+            return link not in instruction.writes
 
+        if type(state.facts.get(link)) is Signed:
+            return self._error(pc, "returns to an address that is still signed")
         if state.facts.get(link) is Vague.UNSURE and state.sp is None:
             return self._sp_lost(pc)
         remedy = "use `helper_calls` if a callee moves sp, or `jumps` if this is meant"
         writers = [at for at in self._leading_to(pc, keeps_link) if not keeps_link(at)]
         if state.facts.get(link) == Caller(link) or not writers:
             return self._error(pc, f"returns without having taken its frame down; {remedy}")
+        if isinstance(sign := self._program.instruction_at(writers[0]).effect, Sign):
+            return self._error(writers[0], _wrong_signature(sign, states[writers[0]]))
         cause = f"leaves something else than the return address for {self._name(pc)}"
         return self._error(writers[0], f"{cause}; {remedy}")
 
@@ -184,6 +207,21 @@ class Loss:
 
     def _error(self, pc: int, cause: str) -> UnwindError:
         return UnwindError(f"`{self._program.instruction_at(pc).text}` {cause}", offset=pc)
+
+
+def _always(pc: int) -> bool:
+    return True
+
+
+def _wrong_signature(sign: Sign, before: State) -> str:
+    signed = before.facts.get(before.arch.link)
+    if type(signed) is not Signed:
+        return "authenticates a return address that is not signed"
+    if sign.action == "sign":
+        return "signs a return address that is signed already"
+    if sign.key != signed.key:
+        return f"authenticates with key {sign.key}, but key {signed.key} signed the return address"
+    return "authenticates with another sp or modifier than the return address was signed with"
 
 
 def _unsayable(state: State) -> str:

@@ -76,10 +76,12 @@ def checked_premises(
     for offset in each(entries, "entries must be offsets"):
         rule = entries[offset] if isinstance(entries, Mapping) else first
         ways_in[place(offset, "entries")] = checked_rule(arch, rule, "a value of entries")
+    if parent is not None and ways_in[0] != first:
+        raise UnwindError("parent and entries give two different rules for offset 0")
     return Premises(
         None if preserved is None else _registers(arch, preserved),
         ways_in,
-        checked_helper_calls(helper_calls),
+        {place(at, "helper_calls"): by for at, by in checked_helper_calls(helper_calls).items()},
         {place(offset, "jumps"): jump(where) for offset, where in _items(jumps, "jumps")},
         outermost,
     )

@@ -12,7 +12,7 @@ caller_sp: ("x29", 32)
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 from jitunwind._errors import UnwindError, integer
 from jitunwind._isa import Architecture
@@ -28,7 +28,7 @@ class Address(NamedTuple):
     offset: int
 
     def __str__(self) -> str:
-        base = self.base if isinstance(self.base, str) else f"[{self.base}]"
+        base = self.base if isinstance(self.base, str) else f"[{Address(*self.base)}]"
         eighths, rest = divmod(self.offset + VL_EIGHTH // 2, VL_EIGHTH)
         return f"{base}{rest - VL_EIGHTH // 2:+}" + (f"{eighths:+}*vl/8" if eighths else "")
 
@@ -68,6 +68,16 @@ class Rule:
     key: Key | None = None
     depth: int | None = None
 
+    if TYPE_CHECKING:  # a user writes an address as a plain tuple
+
+        def __init__(
+            self,
+            caller_sp: tuple[Any, int],
+            saved: Mapping[str, Location | tuple[Any, int]] = ...,
+            key: Key | None = None,
+            depth: int | None = None,
+        ) -> None: ...
+
     def __hash__(self) -> int:
         return self._hash
 
@@ -88,6 +98,8 @@ class Rule:
 def _place(location: Location) -> str:
     if location is None:
         return "gone"
+    if isinstance(location, tuple):
+        return f"at {Address(*location)}"
     return f"in {location}" if isinstance(location, str) else f"at {location}"
 
 
@@ -99,13 +111,18 @@ def checked_rule(arch: Architecture, rule: object, name: str) -> Rule:
     if not isinstance(rule, Rule) or not isinstance(rule.saved, Mapping):
         raise UnwindError(f"{name} must be a Rule with a mapping of registers, not {rule!r}")
     if rule.key not in (("A", "B", None) if arch.signs else (None,)):
-        raise UnwindError(f"{name} has the key {rule.key!r}, but only ARM64 has keys, 'A' and 'B'")
+        keys = "the keys are 'A' and 'B'" if arch.signs else "only ARM64 has keys"
+        raise UnwindError(f"{name} has the key {rule.key!r}, but {keys}")
     saved = {
         home_of(arch, register, name): _location(arch, location, name)
         for register, location in rule.saved.items()
     }
+    if len(saved) < len(rule.saved):
+        raise UnwindError(f"{name} lists one register under two names: {list(rule.saved)}")
     caller_sp = _address(arch, rule.caller_sp, name)
     depth = None if rule.depth is None else _distance(rule.depth, name)
+    if caller_sp.base == "sp" and depth not in (None, caller_sp.offset):
+        raise UnwindError(f"{name} has the depth {depth}, but the caller's sp at {caller_sp}")
     elsewhere = Saved({each: place for each, place in saved.items() if place != each})
     return Rule(caller_sp, elsewhere, rule.key, None if caller_sp.base == "sp" else depth)
 
