@@ -52,12 +52,15 @@ def findings_for(
 
 def _findings(walk: Paths, rule_at: Callable[[int], Rule]) -> Iterator[Finding]:
     """One for each run of instructions that fail for the same register."""
-    failing = None
+    program, failing = walk.setting.program, None
     for pc, state in sorted(states_to_unwind(walk).items()):
         fault = _fault(state.frame, rule_at(pc))
+        if not fault and pc in walk.calls:  # an unwinder looks up the last byte of a call
+            last = pc + program.instruction_at(pc).size - program.arch.unit
+            fault = _fault(state.frame, rule_at(last))
         if fault and failing != (fault.register, fault.is_certain):
             where = "during this call" if pc in walk.calls else "here"
-            yield mismatch_at(walk.setting.program, pc, where, fault)
+            yield mismatch_at(program, pc, where, fault)
         failing = fault and (fault.register, fault.is_certain)
 
 
@@ -70,6 +73,9 @@ def _fault(state: State, rule: Rule) -> Mismatch | None:
         return Mismatch(link if link in gone else min(gone), "needed by the caller", "gone", False)
     for each in mismatches(state, rule):
         return each._replace(is_certain=True) if each.found == "signed" else each
+    for name, location in rule.saved.items():
+        if location is not None and name not in state.arch.tracked:
+            return Mismatch(name, "not followed, since `preserved` leaves it out", "saved", False)
     keys = {value.key for value in state.facts.values() if type(value) is Signed}
     if rule.key and rule.key not in keys:
         return Mismatch(link, f"signed with key {min(keys)}", f"signed with key {rule.key}", True)
