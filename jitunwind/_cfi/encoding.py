@@ -15,7 +15,7 @@ UNDEFINED, REGISTER = b"\x07", b"\x09"
 REMEMBER_STATE, RESTORE_STATE = b"\x0a", b"\x0b"
 DEF_CFA, DEF_CFA_REGISTER, DEF_CFA_OFFSET = b"\x0c", b"\x0d", b"\x0e"
 DEF_CFA_EXPRESSION, EXPRESSION = b"\x0f", b"\x10"
-OFFSET_EXTENDED_SF = b"\x11"
+OFFSET_EXTENDED_SF, VAL_EXPRESSION = b"\x11", b"\x16"
 NEGATE_RA_STATE = b"\x2d"
 
 # Operations of an expression (DW_OP_*).

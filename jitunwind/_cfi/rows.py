@@ -136,11 +136,25 @@ def _save(arch: Architecture, column: int, location: Location, cfa: Address) -> 
         case int():
             return _save_in_slot(arch, column, Address(cfa.base, cfa.offset + location), cfa)
         case str():
-            return dw.REGISTER + dw.uleb(column) + dw.uleb(arch.dwarf_columns[location])
+            return _save_in_register(arch, column, location)
         case None:
             return dw.UNDEFINED + dw.uleb(column)
         case _:
             assert_never(location)
+
+
+def _save_in_register(arch: Architecture, column: int, holder: str) -> bytes:
+    """For a catch, libgcc restores registers in place and in order, so a lower one may be gone.
+
+    It reads an expression, and the return address, before that. LLVM's libunwind has no
+    expressions of floating-point registers.
+    """
+    source, link = arch.dwarf_columns[holder], arch.dwarf_columns[arch.link]
+    is_restored_first = holder in arch.preserved and source < column != link
+    if is_restored_first and source < link:
+        value = dw.expression(arch, Address(holder, 0))
+        return dw.VAL_EXPRESSION + dw.uleb(column) + dw.counted(value)
+    return dw.REGISTER + dw.uleb(column) + dw.uleb(source)
 
 
 def _save_in_slot(arch: Architecture, column: int, slot: Address, cfa: Address) -> bytes:

@@ -49,6 +49,10 @@ def rule_read(reader, pc):
             base, offset = address(rule.arg)
             assert base == caller_sp[0]
             return offset - caller_sp[1]
+        if rule.type == "VAL_EXPRESSION":
+            holder, offset = address(rule.arg)
+            assert offset == 0
+            return holder
         if rule.type == "REGISTER":
             return names[rule.arg]
         return {"OFFSET": rule.arg, "UNDEFINED": None}[rule.type]
@@ -102,6 +106,21 @@ def test_a_depth_costs_nothing():
 def test_a_frame_in_x0_is_an_expression():
     """LLVM's libunwind takes register 0 to mean that there is an expression."""
     assert instructions(ju.Rules("arm64", 4, {0: ju.Rule(("x0", 16))})) == ["def_cfa_expression"]
+
+
+@pytest.mark.parametrize(
+    ("name", "holder", "instruction"),
+    [
+        ("x26", "x24", "val_expression"),  # libgcc would restore x24, and then copy that
+        ("x24", "x26", "register"),
+        ("x26", "x9", "register"),
+        ("x30", "x24", "register"),
+        ("d9", "d8", "register"),  # LLVM's libunwind aborts at an expression of d8
+    ],
+)
+def test_a_value_in_a_register_that_libgcc_restores_first(name, holder, instruction):
+    rules = ju.Rules("arm64", 4, {0: ju.Rule(("sp", 0), {name: holder})})
+    assert instructions(rules) == [instruction]
 
 
 def test_a_table_may_mix_rules_and_blocks():

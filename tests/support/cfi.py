@@ -52,6 +52,8 @@ class Reader:
                 caller[name] = None
             elif rule.type == "REGISTER":
                 caller[name] = registers[names[rule.arg]]
+            elif rule.type == "VAL_EXPRESSION":
+                caller[name] = self._evaluate(rule.arg, registers, read)
             elif rule.type != "SAME_VALUE":
                 assert rule.type in ("OFFSET", "EXPRESSION")
                 by_offset = rule.type == "OFFSET"
