@@ -74,8 +74,8 @@ def test_wine_recovers_the_caller_wherever_windows_can_say_the_rules(batch):
 
 @each_unwinder
 def test_a_rule_that_forgets_a_register_is_noticed(batch, unwinder):
-    noticed = set()
+    noticed, spoil = set(), run.forgetting("d11")
     for each, parts in list(batch.items())[:6]:
-        careless = [part._replace(rules=run.without(part.rules, "d11")) for part in parts]
+        careless = [part._replace(rules=run.changed(part.rules, spoil)) for part in parts]
         noticed.update(*run.mistakes(each, unwinder(each, careless)).values())
     assert noticed == {"d11"}

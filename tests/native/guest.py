@@ -17,8 +17,8 @@ from pathlib import Path
 import jitunwind as ju
 from examples.native import ARENA_SIZE, Runtime
 from jitunwind import host
+from tests.native.probe import REGISTERS, Probe
 
-REGISTERS = [f"x{n}" for n in range(19, 29)] + [f"d{n}" for n in range(8, 16)]
 CALL_NEXT = struct.pack("<2I", 0xF8408410, 0xD63F0200)  # ldr x16, [x0], #8; blr x16
 ALLOCA = struct.pack("<I", 0xD10103FF)  # sub sp, sp, #64
 NOP = struct.pack("<I", 0xD503201F)
@@ -73,25 +73,13 @@ class Jit:
             table.add(address + offset, blocks, owner=name, offset=offset)
 
 
-class Probe:
-    """A build of probe.cpp, which uses the unwinder that it was linked with."""
-
+class JitProbe(Probe):
     def __init__(self, path, jit):
-        self.library, self.jit, self.names = ctypes.CDLL(path), jit, jit.table(jit.functions)
-
-    def address(self, symbol):
-        return ctypes.cast(self.library[symbol], ctypes.c_void_p).value
+        super().__init__(path)
+        self.jit, self.names = jit, jit.table(jit.functions)
 
     def run(self, names, last):
-        """Whether the chain threw, the registers that it damaged, and what the probe noted."""
-        chain = [self.jit.functions[name][0] for name in names] + [self.address(last)]
-        before = [0x0101010101010101 * (n + 1) for n in range(len(REGISTERS))]
-        after = (ctypes.c_uint64 * len(before))(*before)
-        count = ctypes.c_int.in_dll(self.library, "seen_count")
-        count.value = 0
-        threw = self.library.enter_with((ctypes.c_void_p * len(chain))(*chain), after)
-        damaged = [name for name, a, b in zip(REGISTERS, before, after, strict=True) if a != b]
-        return threw, damaged, (ctypes.c_uint64 * count.value).in_dll(self.library, "seen")[:]
+        return self.enter([self.jit.functions[name][0] for name in names] + [self.address(last)])
 
     def backtrace(self, names):
         entries = [(pc, self.names.lookup(pc)) for pc in self.run(names, "take_backtrace")[2] if pc]
@@ -106,13 +94,6 @@ class Probe:
             self.throw(names)
             os._exit(0)
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGABRT
-
-    def unwinder(self):
-        """The file that the probe's calls to the unwinder reach."""
-        scope = ctypes.CDLL(None) if hasattr(ctypes.CDLL(None), "_Unwind_GetIP") else self.library
-        info = (ctypes.c_char_p * 4)()
-        ctypes.CDLL(None).dladdr(scope._Unwind_GetIP, info)
-        return info[0].decode()
 
 
 def observe(probe, jit):
@@ -148,7 +129,7 @@ def observe(probe, jit):
 def main(paths):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     jit = Jit()
-    probes = {Path(path).stem: Probe(path, jit) for path in paths}
+    probes = {Path(path).stem: JitProbe(path, jit) for path in paths}
     seen = {name: observe(probe, jit) for name, probe in probes.items()}
     host.register(jit.table(["all"]))
     gc.collect()

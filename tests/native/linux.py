@@ -14,6 +14,7 @@ LIBGCC_12 = LIBRARIES[0] / "libgcc_s.so.1"
 LIBGCC_14 = NATIVE / "libgcc14/usr/lib/aarch64-linux-gnu/libgcc_s.so.1"
 LIBUNWIND = LIBRARIES[1] / "libunwind.so.1"
 PYTHON = DEBIAN / "usr/bin/python3.11"
+WITH_PAC = "max,pauth-impdef=on,sve=off"  # a processor that has pointer authentication
 
 
 def python(*arguments, cpu="cortex-a72", preload=None, gdb_socket=None):
@@ -43,6 +44,18 @@ def build_library(source, target, *libraries):
     flags = "--target=aarch64-linux-gnu -O1 -fPIC -ffreestanding -shared -nostdlib -fuse-ld=lld"
     output([judges.tool("clang-22"), *flags.split(), source, *libraries, "-o", target])
     return target
+
+
+def build_probes(folder):
+    """probe.cpp with each C++ runtime, by name."""
+    source, usr = Path(__file__).with_name("probe.cpp"), LIBRARIES[1]
+    runtimes = {
+        "gnu": [usr / "libstdc++.so.6", LIBGCC_12],
+        "llvm": [usr / "libc++abi.so.1", LIBUNWIND],
+    }
+    return {
+        name: build_library(source, folder / f"{name}.so", *runtimes[name]) for name in runtimes
+    }
 
 
 if __name__ == "__main__":

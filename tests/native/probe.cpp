@@ -14,6 +14,22 @@ static _Unwind_Reason_Code visit(_Unwind_Context *context, void *) {
 
 void take_backtrace() { _Unwind_Backtrace(visit, nullptr); }
 
+// The C library's, whose headers are not here. Its jmp_buf has 39 words.
+int _setjmp(uint64_t *) __attribute__((returns_twice));
+void _longjmp(uint64_t *, int);
+static uint64_t escape[64];
+
+void escape_from(void **chain) {
+  if (!_setjmp(escape))
+    ((void (*)(void **))chain[0])(chain + 1);
+  asm volatile("");  // that was no tail call
+}
+
+void take_backtrace_and_escape() {
+  take_backtrace();
+  _longjmp(escape, 1);
+}
+
 void throw_exception() { throw 42; }
 
 // Notes the LSDA of each frame that the search for a handler passes.
@@ -71,4 +87,21 @@ enter_with:
   ret
   .cfi_endproc
   .size enter_with, . - enter_with
+
+// The callee of a generated function. x0 points at the address of a script, whose next word says
+// how many bytes of arguments to free. At a negative one, it goes on along the chain instead.
+  .globl play
+  .type play, %function
+play:
+  ldr x9, [x0]
+  ldr x10, [x9], 8
+  str x9, [x0]
+  tbnz x10, 63, 1f
+  add sp, sp, x10
+  ret
+1:
+  ldr x16, [x0, 8]
+  add x0, x0, 16
+  br x16
+  .size play, . - play
 )");

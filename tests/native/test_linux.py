@@ -22,8 +22,7 @@ INTACT = {"caught": True, "damaged": []}
 PROCESSES = {
     "both": {},
     "global LLVM": {"preload": linux.LIBUNWIND},
-    # Unlike the default one, this processor has pointer authentication.
-    "libgcc 14": {"preload": linux.LIBGCC_14, "cpu": "max,pauth-impdef=on,sve=off"},
+    "libgcc 14": {"preload": linux.LIBGCC_14, "cpu": linux.WITH_PAC},
 }
 # The process, the probe, and the unwinder that it ends up with there.
 SETUPS = {
@@ -36,17 +35,12 @@ SETUPS = {
 
 @pytest.fixture(scope="module")
 def run_guest(tmp_path_factory):
-    folder, usr = tmp_path_factory.mktemp("probes"), linux.LIBRARIES[1]
-    runtimes = {
-        "gnu": [usr / "libstdc++.so.6", linux.LIBGCC_12],
-        "llvm": [usr / "libc++abi.so.1", linux.LIBUNWIND],
-    }
-    for name, libraries in runtimes.items():
-        linux.build_library(HERE / "probe.cpp", folder / f"{name}.so", *libraries)
+    folder = tmp_path_factory.mktemp("probes")
+    built = linux.build_probes(folder)
 
     @cache
     def run(process):
-        probes = [folder / f"{probe}.so" for used, probe, _ in SETUPS.values() if used == process]
+        probes = [built[probe] for used, probe, _ in SETUPS.values() if used == process]
         command = linux.python(HERE / "guest.py", *probes, **PROCESSES[process])
         return json.loads(linux.output(command, cwd=folder))
 

@@ -89,13 +89,13 @@ def accepted(program):
     return analyze(replace(program, untold=frozenset())), True
 
 
-def without(rules, name):
-    """Wrong rules, which say nothing of one register."""
-    rows = {
-        offset: replace(rule, saved={each: at for each, at in rule.saved.items() if each != name})
-        for offset, rule in rules
-    }
-    return ju.Rules(rules.arch, rules.length, rows)
+def changed(rules, change):
+    return ju.Rules(rules.arch, rules.length, {offset: change(rule) for offset, rule in rules})
+
+
+def forgetting(name):
+    """A change that makes a rule wrong: it says nothing of one register."""
+    return lambda rule: replace(rule, saved={n: at for n, at in rule.saved.items() if n != name})
 
 
 def address_of(program, lr):
