@@ -8,8 +8,18 @@ import re
 import pytest
 
 import jitunwind as ju
-from tests.support import any_frame_run as run
-from tests.support.any_frame import TRAITS, programs
+from tests.support.any_frame import programs
+from tests.support.any_frame.machine import trace
+from tests.support.any_frame.record import TRAITS
+from tests.support.any_frame.rules import accepted, changed, forgetting
+from tests.support.any_frame.unwinders import (
+    blocks_in,
+    dwarf_unwinder,
+    mistakes,
+    table_of,
+    walker,
+    wine_unwinder,
+)
 from tests.support.effort import THOROUGH
 
 SEEDS = {"arm64": 3000, "arm": 500} if THOROUGH else {"arm64": 16, "arm": 4}
@@ -20,21 +30,21 @@ BATCHES = {
     for first in range(0, count, BATCH)
 }
 each_unwinder = pytest.mark.parametrize(
-    "unwinder", [run.dwarf_unwinder, run.walker], ids=["pyelftools", "walk"]
+    "unwinder", [dwarf_unwinder, walker], ids=["pyelftools", "walk"]
 )
 
 
 @pytest.fixture(scope="module", params=BATCHES)
 def batch(request):
     """The parts of each program."""
-    results = {each: run.accepted(each) for each in programs(*BATCHES[request.param])}
+    results = {each: accepted(each) for each in programs(*BATCHES[request.param])}
     asked = sum(was_asked for _, was_asked in results.values())
     print(f"{len(results)} functions, of which {asked} need the targets of a jump that stays")
     return {each: parts for each, (parts, _) in results.items()}
 
 
 def count_states(programs):
-    return sum(len(run.trace(each).states) for each in programs)
+    return sum(len(trace(each).states) for each in programs)
 
 
 def test_frames_with_every_trait_are_accepted(batch):
@@ -50,7 +60,7 @@ def test_the_rules_are_proved(batch):
 
 @each_unwinder
 def test_the_caller_is_recovered_at_every_instruction(batch, unwinder):
-    found = {each: run.mistakes(each, unwinder(each, parts)) for each, parts in batch.items()}
+    found = {each: mistakes(each, unwinder(each, parts)) for each, parts in batch.items()}
     print(f"{count_states(found)} states")
     assert {each: wrong for each, wrong in found.items() if wrong} == {}
 
@@ -60,11 +70,11 @@ def test_wine_recovers_the_caller_wherever_windows_can_say_the_rules(batch):
     found, refusals = {}, []
     for each, parts in batch.items():
         try:
-            blocks = run.blocks_in(run.table_of(each, parts))
+            blocks = blocks_in(table_of(each, parts))
         except ju.UnwindError as error:
             refusals.append(str(error))
         else:
-            found[each] = run.mistakes(each, run.wine_unwinder(each, blocks))
+            found[each] = mistakes(each, wine_unwinder(each, blocks))
     print(f"{len(found)} functions have blocks, with {count_states(found)} states")
     assert {each: wrong for each, wrong in found.items() if wrong} == {}
     assert len(found) >= len(batch) / 4
@@ -74,8 +84,8 @@ def test_wine_recovers_the_caller_wherever_windows_can_say_the_rules(batch):
 
 @each_unwinder
 def test_a_rule_that_forgets_a_register_is_noticed(batch, unwinder):
-    noticed, spoil = set(), run.forgetting("d11")
+    noticed, spoil = set(), forgetting("d11")
     for each, parts in list(batch.items())[:6]:
-        careless = [part._replace(rules=run.changed(part.rules, spoil)) for part in parts]
-        noticed.update(*run.mistakes(each, unwinder(each, careless)).values())
+        careless = [part._replace(rules=changed(part.rules, spoil)) for part in parts]
+        noticed.update(*mistakes(each, unwinder(each, careless)).values())
     assert noticed == {"d11"}

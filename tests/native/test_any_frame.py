@@ -17,8 +17,10 @@ import pytest
 import jitunwind as ju
 from jitunwind.asm import Assembler
 from tests.native import linux
-from tests.support import any_frame_run as run
-from tests.support.any_frame import TRAITS, Program, programs
+from tests.support.any_frame import programs
+from tests.support.any_frame.machine import trace
+from tests.support.any_frame.record import TRAITS, Program
+from tests.support.any_frame.rules import Part, accepted, changed, forgetting
 from tests.support.effort import THOROUGH
 from tests.support.emulate import CALLEE_SAVED
 
@@ -67,14 +69,14 @@ class Arena:
         assembler.emit("\n".join(f"str {name}, [sp, #-16]!" for name in saved))
         assembler.emit("ldr x16, [x0], #8; blr x16")
         code = assembler.finish()
-        start = self.add([run.Part(0, code, ju.analyze("arm64", code))])
+        start = self.add([Part(0, code, ju.analyze("arm64", code))])
         return start, start + len(code)
 
     def links(self, program, parts):
         """Adds a program, and returns a link for each call that is reached with no exception."""
         start, found = self.add(parts), {}
         outer = [] if program.preserved is None else [self.add_trampoline(program.preserved)]
-        for entry, path, calls in run.trace(program).runs:
+        for entry, path, calls in trace(program).runs:
             for index, call in enumerate(calls):
                 entries, returns = zip(*outer, (start + entry, start + call + 4), strict=True)
                 frees = [program.helper_calls.get(earlier, 0) for earlier in calls[:index]]
@@ -83,13 +85,13 @@ class Arena:
 
     def spoiled(self, link, spoil):
         """The same link, in a copy of its program whose rules have been changed."""
-        parts, _ = run.accepted(link.program)
-        parts = [part._replace(rules=run.changed(part.rules, spoil)) for part in parts]
+        parts, _ = accepted(link.program)
+        parts = [part._replace(rules=changed(part.rules, spoil)) for part in parts]
         return next(each for each in self.links(link.program, parts) if each.call == link.call)
 
 
 def is_overwritten(link, name):
-    states = (state for state, in_call in run.trace(link.program).states if in_call)
+    states = (state for state, in_call in trace(link.program).states if in_call)
     state = next(state for state in states if state.offset == link.call + 4)
     return name in state.callers[0] and state.registers[name] != state.callers[0][name]
 
@@ -98,7 +100,7 @@ def is_overwritten(link, name):
 def job():
     """The arena, and chains of links by their kind and name. The first of a chain is outermost."""
     arena, rng = Arena(), random.Random(0)
-    parts = {each: run.accepted(each)[0] for each in programs("arm64", SEEDS)}
+    parts = {each: accepted(each)[0] for each in programs("arm64", SEEDS)}
     links = [link for each in parts for link in arena.links(each, parts[each])]
     usual = [link for link in links if not link.program.outermost]
     fibers = [link for link in links if link.program.outermost]
@@ -108,7 +110,7 @@ def job():
     }
     for name in "x21", "d11":
         link = next(link for link in usual if is_overwritten(link, name))
-        chains[f"without {name}"] = [[arena.spoiled(link, run.forgetting(name))]]
+        chains[f"without {name}"] = [[arena.spoiled(link, forgetting(name))]]
     for key in "AB":
         # One signature in 128 is zero, so the chain has several.
         signed = [link for link in usual if rule_at(link, parts[link.program]).key == key][:5]
