@@ -193,7 +193,8 @@ def test_a_backtrace_has_each_call_and_goes_on_into_python(seen):
 
 def test_a_backtrace_ends_at_an_outermost_frame(seen):
     for name, chain, result in seen("fiber"):
-        assert result and from_jit_on(result["backtrace"]) == return_addresses(chain[1:]), name
+        assert result, name
+        assert from_jit_on(result["backtrace"]) == return_addresses(chain[1:]), name
 
 
 @pytest.mark.parametrize("register", ["x21", "d11"])
