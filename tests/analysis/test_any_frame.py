@@ -8,7 +8,7 @@ import re
 import pytest
 
 import jitunwind as ju
-from tests.support.any_frame import programs
+from tests.support.any_frame import programs, traits_run
 from tests.support.any_frame.machine import trace
 from tests.support.any_frame.record import TRAITS
 from tests.support.any_frame.rules import accepted, changed, forgetting
@@ -21,8 +21,9 @@ from tests.support.any_frame.unwinders import (
     wine_unwinder,
 )
 from tests.support.effort import THOROUGH
+from tests.support.emulate import CALLEE_SAVED
 
-SEEDS = {"arm64": 3000, "arm": 500} if THOROUGH else {"arm64": 16, "arm": 4}
+SEEDS = {"arm64": 3000, "arm": 500} if THOROUGH else {"arm64": 50, "arm": 10}
 BATCH = 250
 BATCHES = {
     f"{arch}-{first}": (arch, range(first, min(first + BATCH, count)))
@@ -47,9 +48,20 @@ def count_states(programs):
     return sum(len(trace(each).states) for each in programs)
 
 
-def test_frames_with_every_trait_are_accepted(batch):
+def test_every_trait_is_executed(batch):
     (arch,) = {each.arch for each in batch}
-    assert {trait for each in batch for trait in each.traits} == TRAITS[arch]
+    assert traits_run(batch) == TRAITS[arch]
+
+
+def test_every_callee_saved_register_is_overwritten(batch):
+    (arch,) = {each.arch for each in batch}
+    assert set(CALLEE_SAVED[arch]) <= {
+        name
+        for each in batch
+        for state, _ in trace(each).states
+        for name, value in state.callers[0].items()
+        if state.registers[name] != value
+    }
 
 
 def test_the_rules_are_proved(batch):
@@ -77,6 +89,7 @@ def test_wine_recovers_the_caller_wherever_windows_can_say_the_rules(batch):
             found[each] = mistakes(each, wine_unwinder(each, blocks))
     print(f"{len(found)} functions have blocks, with {count_states(found)} states")
     assert {each: wrong for each, wrong in found.items() if wrong} == {}
+    print(f"Traits without blocks: {sorted(traits_run(batch) - traits_run(found))}")
     assert len(found) >= len(batch) / 4
     for refusal in refusals:
         assert re.match(r"function at 0x\w+: offset 0x\w+: Windows cannot unwind \w+ `", refusal)

@@ -17,7 +17,7 @@ import pytest
 import jitunwind as ju
 from jitunwind.asm import Assembler
 from tests.native import linux
-from tests.support.any_frame import programs
+from tests.support.any_frame import programs, traits_run
 from tests.support.any_frame.machine import trace
 from tests.support.any_frame.record import TRAITS, Program
 from tests.support.any_frame.rules import Part, accepted, changed, forgetting
@@ -171,11 +171,11 @@ def from_jit_on(backtrace):
     return [place for place in backtrace if not str(place).startswith("take_backtrace")]
 
 
-def test_the_calls_are_in_frames_with_every_trait(job):
+def test_the_calls_are_in_functions_with_every_trait(job):
     _, chains = job
     links = [link for kind in ("usual", "fiber") for chain in chains[kind] for link in chain]
     print({kind: len(each) for kind, each in chains.items()})
-    assert {trait for link in links for trait in link.program.traits} == TRAITS["arm64"]
+    assert traits_run(link.program for link in links) == TRAITS["arm64"]
 
 
 def test_an_exception_crosses_each_frame_with_the_registers_restored(seen):

@@ -8,6 +8,7 @@ it has saved, so an unwinder gets a caller's value only from the right place.
 from functools import cache
 
 from tests.support.any_frame.arm64 import Arm64Writer
+from tests.support.any_frame.machine import trace
 from tests.support.any_frame.record import TRAITS
 from tests.support.any_frame.thumb import ThumbWriter
 
@@ -18,11 +19,16 @@ def program(arch, seed):
 
 
 def programs(arch, seeds):
-    """Those of a range of seeds, and each later one that has a trait which none before it had."""
+    """Those of a range of seeds, and each later one that runs a trait which none before it ran."""
     chosen = [program(arch, seed) for seed in seeds]
-    missing = TRAITS[arch].difference(*(each.traits for each in chosen))
+    missing = TRAITS[arch] - traits_run(chosen)
     for seed in range(seeds.stop, seeds.stop + 1000):
-        if missing and missing & (each := program(arch, seed)).traits:
-            chosen.append(each)
-            missing -= each.traits
+        may_help = missing and missing & program(arch, seed).traits.keys()
+        if may_help and missing & (traits := trace(program(arch, seed)).traits):
+            chosen.append(program(arch, seed))
+            missing -= traits
     return chosen
+
+
+def traits_run(programs):
+    return {trait for each in programs for trait in trace(each).traits}

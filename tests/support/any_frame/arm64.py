@@ -18,7 +18,7 @@ class Arm64Writer(Writer):
             self.preserved = tuple(self.rng.sample(names, self.rng.choice([0, 3, 12, 20])))
         elif self.chance(0.05, "outermost"):
             self.outermost = True
-        elif self.chance(0.1, "frees its arguments"):
+        elif self.chance(0.1):
             self.frees = self.rng.choice([16, 48])
 
     def first_instructions(self):
@@ -40,9 +40,11 @@ class Arm64Writer(Writer):
 
     def leave(self):
         if self.frees:
+            self.note("frees its arguments")
             self.emit(f"add sp, sp, #{self.frees}")
-        if self.lines[-1].startswith("auti") and self.chance(0.5, f"reta{self.key}"):
+        if self.lines[-1].startswith("auti") and self.chance(0.5):
             self.lines[-1] = f"reta{self.key}"
+            self.note(self.lines[-1], lines_back=1)
         elif self.chance(0.2, "tail call"):
             self.emit("ldr x16, [x0, #8]")
             self.notes.jumps[self.mark("br x16")] = "leaves"
@@ -63,28 +65,22 @@ class Arm64Writer(Writer):
     def sign(self, frame):
         if frame.layers:
             return None
-        self.traits.add(f"key {self.key.upper()}")
+        self.note(f"key {self.key.upper()}")
         return frame.plus([f"paci{self.key}sp"], [f"auti{self.key}sp"])
 
     def pick(self, frame):
         return self.unsaved(frame, self.rng.choice("xxd"))[: self.rng.choice([1, 2, 2])]
 
-    def note_save(self, frame):
-        if frame.pointer:
-            self.traits.add("a save after x29")
-
     def push(self, frame, names=None):
         if frame.depth is None or not (names := names or self.pick(frame)):
             return None
-        self.note_save(frame)
         size, registers = self.rng.choice([16, 16, 32, 96]), ", ".join(names)
         store, load = ("stp", "ldp") if len(names) == 2 else ("str", "ldr")
         remove = [f"{load} {registers}, [sp], #{size}"]
         if self.chance(0.2):
             remove = [f"{load} {registers}, [sp]", f"add sp, sp, #{size}"]
-        return frame.plus(
-            [f"{store} {registers}, [sp, #-{size}]!"], remove, grows=size, saves=names
-        )
+        build, is_late = [f"{store} {registers}, [sp, #-{size}]!"], bool(frame.pointer)
+        return frame.plus(build, remove, grows=size, saves=names, has_late_save=is_late)
 
     def store(self, frame):
         """Makes room, saves into it in one order, and restores in another."""
@@ -95,7 +91,6 @@ class Arm64Writer(Writer):
         for offset in self.rng.sample(range(0, size, 16), count):
             if not (names := self.pick(replace(frame, saved=saved))):
                 continue
-            self.note_save(frame)
             saved, slot = saved | {*names}, f"[sp, #{offset}]"
             if frame.pointer and (distance := frame.depth + size - offset - frame.pointer[1]) < 256:
                 slot = self.rng.choice([slot, f"[{frame.pointer[0]}, #-{distance}]"])
@@ -103,7 +98,8 @@ class Arm64Writer(Writer):
             stores += [f"st{operands}", *map(self.zero, names[: self.rng.randint(0, 2)])]
             loads.insert(self.rng.randint(0, len(loads)), f"ld{operands}")
         build, remove = [f"sub sp, sp, #{size}", *stores], [*loads, f"add sp, sp, #{size}"]
-        return frame.plus(build, remove, grows=size, saves=saved)
+        is_late = frame.has_late_save or bool(frame.pointer and stores)
+        return frame.plus(build, remove, grows=size, saves=saved, has_late_save=is_late)
 
     def copy(self, frame):
         """Keeps a caller's value in another register."""
@@ -111,7 +107,7 @@ class Arm64Writer(Writer):
         spare = [*self.spare(frame)[:1], *{"x11"} - frame.busy]
         if not names or not spare:
             return None
-        self.traits.add("kept in a register")
+        self.note("kept in a register")
         name, home = names[0], spare[0]
         may_call = frame.may_call and home != "x11"
         build, remove = [f"mov {home}, {name}", self.zero(name)], [f"mov {name}, {home}"]
@@ -127,7 +123,7 @@ class Arm64Writer(Writer):
 
     def probe_loop(self, frame):
         """LLVM's."""
-        self.traits.add("probe loop")
+        self.note("probe loop")
         size = 4096 * self.rng.randint(2, 5)
         build = [f"sub x9, sp, #{size}", "1: sub sp, sp, #4096", "str xzr, [sp]", "cmp sp, x9"]
         return frame.plus([*build, "b.ne 1b"], [f"add sp, sp, #{size}"], grows=size)
@@ -150,7 +146,7 @@ class Arm64Writer(Writer):
         return [*super().kinds_of_statement() * 2, *rare]
 
     def switch(self, frame):
-        self.traits.add("jump table")
+        self.note("jump table")
         table, joined, *arms = (self.label() for _ in range(6))
         self.emit("ldr x9, [x0]", f"ubfx x9, x9, #{self.bit()}, #2", f"adr x16, {table}")
         if self.chance(0.5):  # as Cranelift writes it
@@ -161,7 +157,8 @@ class Arm64Writer(Writer):
             targets = [self.label() for _ in arms]
             rows = [f"{target}: b {arm}" for target, arm in zip(targets, arms, strict=True)]
         self.notes.jumps[jump := self.mark("br x16")] = targets
-        if self.chance(0.3, "a jump that stays"):
+        if self.chance(0.3):
+            self.note("a jump that stays", lines_back=1)
             self.notes.untold.append(jump)
         self.emit(f"{table}:", *rows)
         for arm in arms:
@@ -172,7 +169,7 @@ class Arm64Writer(Writer):
 
     def subroutine(self, frame):
         if inner := self.ready_to_call(frame):
-            self.traits.add("subroutine")
+            self.note("subroutine")
             body = ["add x1, x1, #1"]
             if self.chance(0.4):
                 body = ["str x30, [sp, #-16]!", *body, "ldr x30, [sp], #16"]
@@ -181,7 +178,7 @@ class Arm64Writer(Writer):
 
     def pass_arguments(self, frame):
         if inner := self.ready_to_call(frame):
-            self.traits.add("its callee frees arguments")
+            self.note("its callee frees arguments")
             self.emit("stp x1, x2, [sp, #-32]!", *self.before_call)
             self.notes.helper_calls[self.mark(self.call_instruction)] = 32
             self.emit(self.after_call)
@@ -190,15 +187,16 @@ class Arm64Writer(Writer):
     def entry(self, frame):
         """Another way in, which builds the same frame and joins here."""
         if not self.notes.side_exits.keys() - dict(self.side_exits).keys():
-            self.traits.add("entries")
-            lines = [line for layer in frame.layers for line in layer.build]
             joined = self.mark()
-            self.notes.entries.append(self.later(lambda: self.emit(*lines, f"b {joined}")))
+            self.notes.entries.append(self.later(lambda: self.enter_and_join(frame, joined)))
+
+    def enter_and_join(self, frame, joined):
+        self.note("entries")
+        self.emit(*(line for layer in frame.layers for line in layer.build), f"b {joined}")
 
     def side_exit(self, frame):
         if frame.pointer and frame.depth is not None and not frame.has_record:
             return  # its rule counts from sp, and cannot tell a side exit of the frame pointer
-        self.traits.add("parent")
         self.side_exits.append((part := self.label(), frame))
         self.branch_maybe(stays := self.label())
         if self.chance(0.5):

@@ -20,6 +20,7 @@ class Frame:
     depth: int | None = 0  # of sp below the caller's, if it is fixed
     pointer: tuple[str, int] | None = None  # the frame pointer and its depth
     has_record: bool = False  # the frame pointer points at its own saved value and the link's
+    has_late_save: bool = False  # one that follows the setting of the frame pointer
     may_call: bool = True  # False while a caller's value is in a register that calls destroy
 
     def plus(self, build, remove, *, grows=0, saves=(), uses=(), **changes):

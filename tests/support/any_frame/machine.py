@@ -28,6 +28,7 @@ class Trace(NamedTuple):
 
     runs: list[Run]
     states: list[tuple[State, bool]]  # and whether it is in a call
+    traits: set[str]  # those whose instructions ran
 
 
 @lru_cache(maxsize=300)
@@ -60,7 +61,9 @@ class _Machine:
         self.cpu.ctl_remove_cache(CODE, CODE + SPACING)
         self.program, self.states, rng = program, {}, random.Random(program.seed)
         runs = [self._run(entry, rng.getrandbits(PATH_BITS), rng) for entry in entries]
-        return Trace(runs, list(self.states.values()))
+        ran = {state.offset for state, in_call in self.states.values() if not in_call}
+        traits = {trait for trait, offsets in program.traits.items() if offsets & ran}
+        return Trace(runs, list(self.states.values()), traits)
 
     def _run(self, entry, path, rng):
         program = self.program

@@ -15,7 +15,7 @@ TRAITS = {
 }
 TRAITS["arm64"] = TRAITS["arm"] | {
     *("BTI", "key A", "key B", "retaa", "retab"),
-    *("a save after x29", "kept in a register", "probe loop", "realigned"),
+    *("sp moves after a late save", "kept in a register", "probe loop", "realigned"),
     *("jump table", "subroutine", "tail call", "a jump that stays"),
     *("frees its arguments", "its callee frees arguments", "preserved"),
     *("entries", "outermost", "parent"),
@@ -30,7 +30,7 @@ class Program:
     seed: int
     source: str
     code: bytes
-    traits: frozenset[str]
+    traits: dict[str, set[int]]  # each, to the instructions that show it
     parts: tuple[range, ...]
     side_exits: dict[int, int]  # the start of a later part, to the branch that leads there
     entries: tuple[int, ...]

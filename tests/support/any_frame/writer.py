@@ -1,6 +1,7 @@
 """The part of the generator that knows no instruction set."""
 
 import random
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from jitunwind.asm import Assembler
@@ -27,7 +28,8 @@ class Writer:
 
     def __init__(self, seed):
         self.seed, self.rng = seed, random.Random(f"any frame {self.arch} {seed}")
-        self.lines, self.traits, self.notes, self.labels = [], set(), _Notes(), 0
+        self.lines, self.notes, self.labels = [], _Notes(), 0
+        self.traits = defaultdict(set)  # the numbers of the lines that show each
         self.out_of_line, self.side_exits = [], []
         self.preserved, self.outermost, self.frees = None, False, 0
         self.budget = self.rng.choice([4, 8, 16, 24])
@@ -39,6 +41,7 @@ class Writer:
         self.write_out_of_line()
         while self.side_exits:
             label, frame = self.side_exits.pop(0)
+            self.note("parent")
             self.emit(f"{label}:")
             self.budget = 3
             self.run_to_exit(frame)
@@ -46,7 +49,10 @@ class Writer:
         return self.assemble()
 
     def assemble(self):
-        assembler, source, notes = Assembler(self.arch), "\n".join(self.lines), self.notes
+        assembler, lines, notes = Assembler(self.arch), self.lines.copy(), self.notes
+        for number in set().union(*self.traits.values()):
+            lines[number] = f"T{number}:\n{lines[number]}"
+        source = "\n".join(lines)
         assembler.emit(source)
         code = assembler.finish()
 
@@ -59,7 +65,7 @@ class Writer:
             self.seed,
             source,
             code,
-            frozenset(self.traits),
+            {trait: {at(f"T{n}") for n in numbers} for trait, numbers in self.traits.items()},
             tuple(map(range, starts, [*starts[1:], len(code)])),
             {at(part): at(branch) for part, branch in notes.side_exits.items()},
             tuple(map(at, notes.entries)),
@@ -94,9 +100,13 @@ class Writer:
         self.emit(f"{(label := self.label())}:", *lines)
         return label
 
+    def note(self, trait, lines_back=0):
+        """Whoever runs the next line, or an earlier one, has met this trait."""
+        self.traits[trait].add(len(self.lines) - lines_back)
+
     def chance(self, probability, trait=None):
         if (happens := self.rng.random() < probability) and trait:
-            self.traits.add(trait)
+            self.note(trait)
         return happens
 
     def bit(self):
@@ -108,7 +118,7 @@ class Writer:
             self.emit(f"{label}:")
             write()
         if self.notes.never_return and self.lines[-2] == f"{self.notes.never_return[-1]}:":
-            self.traits.add("a call last")
+            self.note("a call last", lines_back=1)
 
     def later(self, write):
         self.out_of_line.append((label := self.label(), write))
@@ -166,11 +176,13 @@ class Writer:
         inner = self.grow(frame, self.rng.randint(1, 3))
         self.statements(inner)
         self.shrink(inner, frame)
+        return inner
 
     def choose(self, frame):
-        self.traits.add("a frame on one path")
         self.branch_maybe(joined := self.label())
-        self.nest(frame)
+        start = len(self.lines)
+        if self.nest(frame) != frame:
+            self.note("a frame on one path", lines_back=len(self.lines) - start)
         self.emit(f"{joined}:")
 
     def leave_early(self, frame):
@@ -203,12 +215,13 @@ class Writer:
             call = self.mark(self.call_instruction)
             returned = self.mark()
             resumed = self.mark(self.after_call)
-            if self.chance(0.15, "landing pad"):
+            if self.chance(0.15):
                 pad = self.later(lambda: self.landing_pad(inner, resumed))
                 self.notes.landing_pads[call], self.notes.jumps[call] = pad, [returned, pad]
             self.shrink(inner, frame)
 
     def landing_pad(self, frame, resumed):
+        self.note("landing pad")
         self.overwrite(frame)
         if self.chance(0.5):
             self.emit(f"b {resumed}")
@@ -217,7 +230,7 @@ class Writer:
             self.run_to_exit(frame)
 
     def call_and_never_return(self):
-        self.traits.add("a call that never returns")
+        self.note("a call that never returns")
         self.emit(*self.before_call)
         self.notes.never_return.append(call := self.mark(self.call_instruction))
         self.notes.jumps[call] = "leaves"
@@ -248,5 +261,7 @@ class Writer:
         name, depth = frame.pointer
         if frame.depth is None:
             return None
-        self.traits.add(trait)
+        self.note(trait)
+        if frame.has_late_save and name == "x29":
+            self.note("sp moves after a late save")
         return frame.plus(build, self.restore_sp(name, frame.depth - depth), depth=None)
