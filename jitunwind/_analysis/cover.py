@@ -110,7 +110,8 @@ class _Gaps:
 
         def fits(state: State) -> bool:
             trials[state] = trials.get(state) or self._trial(pc, state)
-            return self._fits(trials[state][0])
+            walk = trials[state][0]
+            return self._fits(walk) and (state in frames or self._may_be_entry(pc, walk))
 
         for fitting in _narrowing(list(frames), self._first, fits, lambda state: trials[state][0]):
             if fitting and (common := reduce(join, fitting)).rule and fits(common):
@@ -153,6 +154,11 @@ class _Gaps:
             way_out.kind != "fall" or pc in self._analysis.whole.exits or self._may_end(walk, pc)
             for pc, way_out in walk.exits.items()
         )
+
+    def _may_be_entry(self, pc: int, walk: Paths) -> bool:
+        """Behind a call it takes a prolog to tell another function from a faulty epilog."""
+        follows_call = self._analysis.whole.call_before(pc) is not None
+        return not follows_call or any(state.slots for state in walk.states.values())
 
     def _may_end(self, walk: Paths, last: int) -> bool:
         return walk.call_before(walk.exits[last].target or 0) is not None

@@ -144,7 +144,7 @@ class Transfers:
         )
 
     def _expects_link(self, pc: int) -> bool:
-        """Whether the code here saves, signs or returns to lr, which a call has just used up."""
+        """Whether the code here saves or signs lr, which a call has just used up."""
         arch, link, at = self._arch, self._arch.link, 0
         code, bit = self._program.read(pc, 4 * _LONGEST_PROLOG), arch.bits[link]
         for _ in range(_LONGEST_PROLOG):
@@ -155,7 +155,7 @@ class Transfers:
             if type(effect) is Sign:
                 return effect.action == "sign"
             if link in instruction.writes or instruction.flow != "next":
-                return instruction.flow == "return" and instruction.through == link
+                return False
             if type(effect) is Access and link in effect.registers:
                 return effect.base == "sp"
             at += instruction.size

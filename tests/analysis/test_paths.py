@@ -2,6 +2,7 @@
 
 import pytest
 
+import jitunwind as ju
 from jitunwind._analysis.flow import Setting, Walk, sp_change
 from jitunwind._analysis.function import Analysis
 from jitunwind._analysis.program import Program, Segment
@@ -79,3 +80,15 @@ def test_a_state_gives_a_rule():
 )
 def test_how_far_a_helper_moves_sp(text, change):
     assert sp_change(program_of(text), 0) == change
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (f"{ENTER}; blr x1; add sp, sp, #16; ret", "0x8: `add sp, sp, #16` frees the slot"),
+        ("str x30, [sp, #-16]!; blr x1; ret", "0x4: `blr x1` leaves something else"),
+    ],
+)
+def test_a_faulty_epilog_is_not_taken_for_another_function(text, message):
+    with pytest.raises(ju.UnwindError, match=message):
+        ju.analyze("arm64", assemble("arm64", text))
