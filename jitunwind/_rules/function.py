@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
 
 from jitunwind._errors import UnwindError, integer
 from jitunwind._isa import Architecture, architecture
@@ -91,7 +92,9 @@ class Rules:
         return f"<Rules of {self._length} bytes of {self.arch}, in {len(self._rules)} rows>"
 
     def __str__(self) -> str:
-        return "\n".join(f"{offset:#06x}  {rule}" for offset, rule in self)
+        """Rules that differ only in `depth` share a line."""
+        lines = groupby(self, key=lambda row: str(row[1]))
+        return "\n".join(f"{next(rows)[0]:#06x}  {text}" for text, rows in lines)
 
 
 def trusted_rules(

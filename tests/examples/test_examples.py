@@ -28,6 +28,12 @@ def test_the_toy_jit_runs_as_a_module():
     assert (done.returncode, done.stdout, done.stderr) == (0, "55\n", "")
 
 
+def test_the_llvm_example_prints_its_rules_on_any_processor():
+    done = python("-m", "examples.llvm_backtrace")
+    assert "caller's sp = x29+" in done.stdout
+    assert "(JIT)" in done.stdout or done.stderr.startswith("This example cannot run the code here")
+
+
 @pytest.mark.parametrize("module", ["examples.thumb", "examples.toyjit"])
 def test_without_unicorn_an_example_says_what_to_install(module):
     program = (
