@@ -36,7 +36,7 @@ def main():
             libraries += tally
     print(row("libraries", libraries), end="\n\n")
     for (name, outcome), addresses in reasons.items():
-        print(f"{name}, {len(addresses)} x, first at {addresses[0]:#x}, {outcome}")
+        print(f"{len(addresses)} of {name}, the first at {addresses[0]:#x}, {outcome}")
 
 
 if __name__ == "__main__":

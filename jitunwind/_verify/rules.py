@@ -1,6 +1,6 @@
 """Compares rules with the analysis of their code."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 
@@ -27,37 +27,35 @@ def verify_rules(code: bytes, rules: Rules, premises: Premises) -> Report:
         going_on = (at for at, rule in rules if rule.saved.get(arch.link, 0) is not None)
         return report_of(Finding("wrong", offset, cause) for offset in going_on)
     setting, entries = setting_for(arch, code, premises), entry_states(arch, premises)
-    return report_of(first_few(findings_for(setting, entries, rules.at)))
+    return _report(setting, entries, rules)
 
 
-def findings_for(
-    setting: Setting, entries: dict[int, State], rule_at: Callable[[int], Rule]
-) -> list[Finding]:
-    """None if the rules fit any analysis of the code. A careful one says why they do not."""
+def _report(setting: Setting, entries: dict[int, State], rules: Rules) -> Report:
+    """Proved if the rules fit any analysis of the code. A careful one says why they do not."""
     findings: list[Finding] = []
     try:
         for analysis in analyses(setting, entries):
-            if not (found := [*_findings(analysis.whole, rule_at)]):
-                return []
+            if not (found := [*_findings(analysis.whole, rules)]):
+                return report_of([], analysis.unreached(range(rules.length)))
             if analysis.whole.setting.careful and not findings:
                 guessed = [doubted(each, "in code that no branch leads to") for each in found]
-                findings = [*_findings(analysis.reached, rule_at)] or guessed
+                findings = [*_findings(analysis.reached, rules)] or guessed
     except UnwindError as refusal:
         walk, _ = reach(replace(setting, careful=True), entries)
-        findings = [*_findings(walk, rule_at)]
+        findings = [*_findings(walk, rules)]
         if all(each.offset != refusal.offset for each in findings):
             findings.append(Finding("unknown", refusal.offset or 0, refusal.cause))
-    return findings
+    return report_of(first_few(findings))
 
 
-def _findings(walk: Paths, rule_at: Callable[[int], Rule]) -> Iterator[Finding]:
+def _findings(walk: Paths, rules: Rules) -> Iterator[Finding]:
     """One for each run of instructions that fail for the same register."""
     program, failing = walk.setting.program, None
     for pc, state in sorted(states_to_unwind(walk).items()):
-        fault = _fault(state.frame, rule_at(pc))
+        fault = _fault(state.frame, rules.at(pc))
         if not fault and pc in walk.calls:  # an unwinder looks up the last byte of a call
             last = pc + program.instruction_at(pc).size - program.arch.unit
-            fault = _fault(state.frame, rule_at(last))
+            fault = _fault(state.frame, rules.at(last))
         if fault and failing != (fault.register, fault.is_certain):
             where = "during this call" if pc in walk.calls else "here"
             yield mismatch_at(program, pc, where, fault)

@@ -179,6 +179,11 @@ def test_rules_are_values():
         rules.at(4).saved["x19"] = -24
 
 
+def test_a_change_of_depth_alone_prints_no_line():
+    lines = str(analyze(f"{PROLOG}; sub sp,sp,#32; mov sp,x29; {EPILOG}")).splitlines()
+    assert [line[:6] for line in lines] == ["0x0000", "0x0004", "0x0008", "0x0014"]
+
+
 def test_a_stated_rule_prints_as_a_found_one_does():
     rule = Rule((("x29", 8), 16), {"x19": ("sp", 8), "x20": "x9", "x30": None}, "B")
     places = "x19 at sp+8, x20 in x9, x30 gone"

@@ -107,6 +107,12 @@ def test_nothing_is_proved_across_an_unknown_instruction():
     assert first_finding(verify("nop; .inst 0xffffffff; ret", {0: LEAF})) == ("unknown", 4, None)
 
 
+def test_bytes_that_were_taken_for_data_are_listed():
+    report = verify("nop; ret; .inst 0xffffffff; .inst 0xffffffff", {0: LEAF})
+    assert (report.verdict, report.unreached) == ("proved", (range(8, 16),))
+    assert verify("ldr x0,1f; ret; 1: .quad -1", {0: LEAF}).unreached == ()
+
+
 def test_the_length_must_be_that_of_the_code():
     report = ju.verify(assemble("arm64", "nop; ret"), ju.Rules("arm64", 4, {0: LEAF}))
     assert report.verdict == "wrong"
