@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from jitunwind._analysis.compare import locate
+from jitunwind._analysis.compare import locate, mismatches
 from jitunwind._analysis.state import State, state_of
 from jitunwind._analysis.values import Stack
 from jitunwind._emit.checked import (
@@ -27,16 +27,20 @@ def check_balance(prolog: Checked, epilog: Checked) -> None:
     context, lines = epilog.context, epilog.lines
     codes = resolve(context.arch, (line.code for line in lines))
     rules = [
-        fold(context.arch, tuple(c for c in codes[n:] if c.step != NOP))
+        fold(context.arch, (*(c for c in codes[n:] if c.step != NOP), *epilog.phantom))
         for n in range(len(codes) + 1)
     ]
     for line, rule in zip(lines, rules, strict=False):
         moves_sp = line.did is None or line.did.size
         if line.code.step == NOP and moves_sp and not context._replace(rule=rule).sp_is_free:
             raise line.error(MOVES_SP)
-    state, sp = frame_only(prolog.state, context), _sp_before(prolog, lines, rules[0])
-    state = state if sp is None else state_of(state.arch, state.facts | {"sp": Stack(sp)})
-    if cause := _imbalance(prolog, state, rules[0]):
+    if epilog.phantom:
+        state, cause = prolog.state.frame, _imbalance_under_parent(prolog, rules[0])
+    else:
+        state, sp = frame_only(prolog.state, context), _sp_before(prolog, lines, rules[0])
+        state = state if sp is None else state_of(state.arch, state.facts | {"sp": Stack(sp)})
+        cause = _imbalance(prolog, state, rules[0])
+    if cause:
         raise UnwindError(cause, offset=lines[-1].offset)
     for line, rule in zip(lines, rules[1:], strict=True):
         if line.code.step.kind == "sign" and epilog.signs_with_key_a != prolog.signs_with_key_a:
@@ -98,12 +102,23 @@ def _imbalance(prolog: Checked, state: State, epilog: Rule) -> str | None:
     return None
 
 
+def _imbalance_under_parent(prolog: Checked, epilog: Rule) -> str | None:
+    for name, really, said, _ in mismatches(prolog.state.frame, epilog):
+        return f"the caller's {name} is {really}, but the epilog takes it to be {said}"
+    for name in sorted(prolog.context.rule.saved.keys() - epilog.saved.keys()):
+        if name in prolog.context.arch.preserved:
+            return f"the prolog saves {name}, but the epilog does not restore it"
+    return None
+
+
 def _body_may_leave_sp_at(prolog: Checked, sp: int) -> bool:
     """Under a frame pointer it may allocate more, or take sp back to somewhere that it has been."""
     if not prolog.context.sp_is_free:
         return False
-    last = max(n for n, line in enumerate(prolog.lines) if line.code.step.kind == "frame")
-    first, *later = (line.after.sp for line in prolog.lines[last:])
+    frames = [n for n, line in enumerate(prolog.lines) if line.code.step.kind == "frame"]
+    if not frames:
+        return True  # the pointer is a parent's, whose rule does not say where sp has been
+    first, *later = (line.after.sp for line in prolog.lines[frames[-1] :])
     only_body_allocates = prolog.state.sp in (None, first)
     has_been_there = sp in (first, *later, -prolog.context.rule.caller_sp.offset)
     return has_been_there or (only_body_allocates and sp < (first or 0))

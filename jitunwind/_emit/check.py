@@ -24,6 +24,7 @@ from jitunwind._rules import LEAF
 from jitunwind._xdata.rules import fold
 
 SIGNS = "pac_sign_lr stands for pacibsp and autibsp"
+_TO_PARENT = "to go on in the parent's frame, call add_epilog(to_parent=True)"
 
 
 def infer_code(so_far: Checked, written: bytes) -> Code:
@@ -152,7 +153,8 @@ def _with_rule(before: Checked, prolog: Checked) -> Checked:
     if kind != "nop":
         if before.state.sp is None:
             raise line.error("needs to know sp, which has moved by an unknown amount")
-        rule = fold(arch, tuple(each.code for each in prolog.lines[::-1] if each.code.step != NOP))
+        own = (each.code for each in prolog.lines[::-1] if each.code.step != NOP)
+        rule = fold(arch, (*own, *prolog.phantom))
     check_harm(line, line.after, rule, unsaved_pointers(prolog), "before it is saved")
     return prolog._replace(context=prolog.context._replace(rule=rule), earlier=before)
 
@@ -177,9 +179,11 @@ def _check_end(so_far: Checked, code: Code, instruction: Instruction | None) -> 
         so_far = so_far._replace(lines=(*so_far.lines, ending))
     try:
         check_balance(prolog := so_far.prolog or so_far, so_far)
-    except UnwindError:
+    except UnwindError as error:
         if not (so_far.may_be_early and undoes_a_part(prolog, so_far)):
-            raise
+            jumps = so_far.lines[-1].instruction.flow in ("jump", "computed")
+            advice = f"; {_TO_PARENT}" if jumps and prolog.phantom != so_far.phantom else ""
+            raise UnwindError(error.cause + advice, offset=error.offset) from None
     return so_far
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jitunwind._analysis import machine
 from jitunwind._analysis.compare import mismatches
-from jitunwind._analysis.state import State, entry_state, state_of
+from jitunwind._analysis.state import State, entry_state, state_of, state_under
 from jitunwind._analysis.values import Stack, is_on_stack
 from jitunwind._emit.describe import Context
 from jitunwind._errors import UnwindError
@@ -12,8 +12,12 @@ from jitunwind._isa import Architecture
 from jitunwind._isa.instruction import Access, Instruction, Sign
 from jitunwind._isa.steps import Code, Step
 from jitunwind._rules import LEAF, Rule
+from jitunwind._xdata.codes import SIGN_WITH_KEY_A
+from jitunwind._xdata.rules import fold
+from jitunwind._xdata.unfold import Codes, unfold
 
 MOVES_SP = "moves sp while the unwinder depends on it, but has no code that says so"
+_ANY_DEPTH = 1 << 30  # for an sp that is only known to lie below a parent's frame
 
 
 class Line(NamedTuple):
@@ -38,6 +42,7 @@ class Checked(NamedTuple):
     earlier: "Checked | None" = None  # a prolog without its last line
     prolog: "Checked | None" = None  # of an epilog
     may_be_early: bool = False  # a branch may lead to the epilog with only a part of the frame
+    phantom: Codes = ()  # of a parent's frame, which an unwinder takes down after these codes
 
     @property
     def length(self) -> int:
@@ -49,20 +54,32 @@ class Checked(NamedTuple):
 
     @property
     def signs_with_key_a(self) -> bool:
-        return any(uses_key_a(line.instruction) for line in self.lines)
+        signs = any(uses_key_a(line.instruction) for line in self.lines)
+        return signs or SIGN_WITH_KEY_A in self.phantom
 
     @property
     def branches(self) -> bool:
         return any(line.instruction.flow == "branch" for line in self.lines)
 
 
-def begin_prolog(arch: Architecture) -> Checked:
-    return Checked(Context(arch, LEAF, in_epilog=False), entry_state(arch))
+def begin_prolog(arch: Architecture, parent: Rule | None = None) -> Checked:
+    if not parent:
+        return Checked(Context(arch, LEAF, in_epilog=False), entry_state(arch))
+    rule, depth = fold(arch, phantom := unfold(arch, parent)), depth_of(parent)
+    sp = Stack(-(_ANY_DEPTH if depth is None else depth))
+    state = state_under(arch, rule, sp.offset).but("sp", sp)
+    return Checked(Context(arch, rule, in_epilog=False), state, phantom=phantom)
 
 
-def begin_epilog(prolog: Checked, may_be_early: bool) -> Checked:
-    context = prolog.context._replace(in_epilog=True)
-    return Checked(context, frame_only(prolog.state, context), (), None, prolog, may_be_early)
+def begin_epilog(prolog: Checked, may_be_early: bool, to_parent: bool = False) -> Checked:
+    context, phantom = prolog.context._replace(in_epilog=True), prolog.phantom if to_parent else ()
+    state = frame_only(prolog.state, context)
+    return Checked(context, state, (), None, prolog, may_be_early, phantom)
+
+
+def depth_of(rule: Rule) -> int | None:
+    """How far sp lies below the caller's."""
+    return rule.caller_sp.offset if rule.caller_sp.base == "sp" else rule.depth
 
 
 def uses_key_a(instruction: Instruction) -> bool:

@@ -20,8 +20,10 @@ from jitunwind._emit.plain import Frame
 from jitunwind._errors import UnwindError
 from jitunwind._isa import Architecture
 from jitunwind._isa.steps import ALWAYS, Code
-from jitunwind._xdata.codes import decode_code, resolve, save_next_beside, scan
+from jitunwind._rules import Rule
+from jitunwind._xdata.codes import END_C, decode_code, join, resolve, save_next_beside, scan
 from jitunwind._xdata.encode import MAX_CODE_BYTES
+from jitunwind._xdata.unfold import Codes, unfold
 
 _CACHE_BYTES = 32 << 20
 
@@ -63,10 +65,11 @@ class UnwindCodes:
     def checked(self) -> Checked:
         """The general check's state, which plain instructions have no need of."""
         if self._checked is None:
-            arch, prolog = self.scope.arch, self.scope.prolog
-            done = checked.begin_prolog(arch)
+            scope, prolog = self.scope, self.scope.prolog
             if prolog:
-                done = checked.begin_epilog(prolog.checked, self.scope.may_be_early)
+                done = checked.begin_epilog(prolog.checked, scope.may_be_early, bool(scope.parent))
+            else:
+                done = checked.begin_prolog(scope.arch, scope.parent)
             for code in self.decoded():
                 written = (self.machine_code or b"")[done.length :][: code.opsize]
                 done = check.check_code(done, code, written) if written else done
@@ -80,7 +83,14 @@ class UnwindCodes:
 
     @property
     def signs_with_key_a(self) -> bool:
+        if self.scope.parent and self.scope.parent.key:
+            return self.scope.parent.key == "A"
         return not self.frame and bool(self.machine_code) and self.checked.signs_with_key_a
+
+    def stored(self) -> bytes:
+        """An epilog as a block has it. One that goes on in a parent's frame ends in its codes."""
+        own, phantom = self.buffer.tobytes(), self.scope.phantom
+        return own[:-1] + END_C + join(phantom) + own[-1:] if phantom and self.ended else own
 
     def decoded(self) -> tuple[Code, ...]:
         """In a prolog, each `save_next` is resolved."""
@@ -96,7 +106,10 @@ class UnwindCodes:
 
 
 class Scope:
-    """Where codes stand: in a prolog, or in an epilog that follows `prolog`."""
+    """Where codes stand: in a prolog, or in an epilog that follows `prolog`.
+
+    `parent` is the rule of the frame that a prolog starts in, or that an epilog leaves standing.
+    """
 
     def __init__(
         self,
@@ -105,10 +118,13 @@ class Scope:
         may_be_early: bool = False,
         condition: int = ALWAYS,
         governed: int = 0,
+        parent: Rule | None = None,
     ) -> None:
         self.arch, self.prolog, self.condition = arch, prolog, condition
         self.may_be_early = may_be_early  # a branch may lead here with only a part of the frame
         self.governed = governed  # how many instructions the epilog's IT block has for it
+        self.parent = parent
+        self.phantom: Codes = unfold(arch, parent) if parent else ()
 
 
 def _call(call: tuple[Any, ...]) -> Any:
@@ -126,15 +142,27 @@ cached = SizedCache(_call, _bytes_kept, _CACHE_BYTES)
 _NO_CODES = np.frombuffer(b"", np.uint8)
 
 
-def begin_prolog(arch: Architecture) -> UnwindCodes:
-    return UnwindCodes(Scope(arch), _NO_CODES, None, 0, 0, b"", plain.EMPTY, None)
+def begin_prolog(arch: Architecture, parent: Rule | None) -> UnwindCodes:
+    return _begin(Scope(arch, parent=parent))
 
 
 def begin_epilog(
-    prolog: UnwindCodes, may_be_early: bool, condition: int = ALWAYS, governed: int = 0
+    prolog: UnwindCodes,
+    may_be_early: bool,
+    to_parent: bool,
+    condition: int = ALWAYS,
+    governed: int = 0,
 ) -> UnwindCodes:
-    scope = Scope(prolog.scope.arch, prolog, may_be_early, condition, governed)
-    return UnwindCodes(scope, _NO_CODES, None, 0, 0, b"", prolog.frame, None)
+    arch, parent = prolog.scope.arch, prolog.scope.parent if to_parent else None
+    if to_parent and not (parent and not arch.phantom_bit.bits):
+        cause = "to_parent needs ARM64 code with a parent's frame; a branch alone needs no epilog"
+        raise UnwindError(cause)
+    return _begin(Scope(arch, prolog, may_be_early, condition, governed, parent))
+
+
+def _begin(scope: Scope) -> UnwindCodes:
+    frame = scope.prolog.frame if scope.prolog else None if scope.parent else plain.EMPTY
+    return UnwindCodes(scope, _NO_CODES, None, 0, 0, b"", frame, None)
 
 
 def extend(codes: UnwindCodes, raw: bytes, written: bytes | None) -> UnwindCodes:
@@ -243,10 +271,10 @@ def replay(
     With `mend`, a code that fails is inferred instead.
     """
     scope = codes.scope
-    done: UnwindCodes = cached[begin_prolog, scope.arch]
+    done: UnwindCodes = cached[begin_prolog, scope.arch, scope.parent]
     if prolog:
-        may_be_early = scope.may_be_early or prolog.branches
-        done = cached[begin_epilog, prolog, may_be_early, scope.condition, scope.governed]
+        is_early, to_parent = scope.may_be_early or prolog.branches, bool(scope.parent)
+        done = cached[begin_epilog, prolog, is_early, to_parent, scope.condition, scope.governed]
     try:
         for each in codes.decoded():
             written = code[done.length : done.length + each.opsize]
@@ -262,8 +290,7 @@ def replay(
 
 
 def _unpickled(scope: Scope, raw: bytes, machine_code: bytes | None) -> UnwindCodes:
-    frame = scope.prolog.frame if scope.prolog else plain.EMPTY
-    codes = UnwindCodes(scope, _NO_CODES, None, 0, 0, b"", frame, None)
+    codes = _begin(scope)
     for code in scan(scope.arch, raw):
         if code.step.kind == "end":
             return _end(codes, code.raw, machine_code is not None)
@@ -284,12 +311,14 @@ def _admit(codes: UnwindCodes, code: Code) -> Code:
         raise UnwindError(f"{code.raw.hex(' ')} is reserved, and unwinders disagree on its meaning")
     elif kind == "end_c":
         cause = "is written by split and hot_cold_split_codes, not by add_code"
+    elif codes.scope.parent and codes.scope.arch.phantom_bit.bits:
+        cause = "cannot follow a parent's frame, since Thumb has no prolog there: use infer"
     elif kind == "end" and not in_epilog:
         cause = "is implied in a prolog; call add_epilog before an epilog"
     # Unwinders skip one code for each instruction, so they must never skip a custom code.
     elif before == "custom" and in_epilog and kind not in ("custom", "end"):
         cause = "follows a custom code, which must come last in an epilog"
-    elif kind == "custom" and not in_epilog and codes.length:
+    elif kind == "custom" and not in_epilog and (codes.length or codes.scope.parent):
         cause = "must come before the first instruction of a prolog"
     elif kind == "next" and not in_epilog:
         return save_next_beside(codes.scope.arch, codes.last)

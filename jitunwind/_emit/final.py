@@ -11,9 +11,9 @@ from typing import NamedTuple
 from jitunwind._analysis.compare import mismatches
 from jitunwind._analysis.flow import Setting, Walk
 from jitunwind._analysis.program import Program, Segment
-from jitunwind._analysis.state import State, entry_state
+from jitunwind._analysis.state import State
 from jitunwind._analysis.values import Caller
-from jitunwind._emit.checked import uses_key_a
+from jitunwind._emit.checked import begin_prolog, depth_of, uses_key_a
 from jitunwind._emit.codes import UnwindCodes, replay
 from jitunwind._emit.screen import is_harmless
 from jitunwind._errors import UnwindError
@@ -22,7 +22,7 @@ from jitunwind._verify import verify_table
 from jitunwind._verify.entries import Table
 from jitunwind._verify.report import Finding, report_of
 from jitunwind._xdata.block import Block
-from jitunwind._xdata.codes import resolve
+from jitunwind._xdata.codes import resolve, scan
 from jitunwind._xdata.record import Epilog, Record
 
 _PATCHED = "the code changed after it was described"
@@ -64,7 +64,7 @@ def check_function(
     if findings[0].verdict != "wrong":
         return
     setting = Setting(program, lambda at: entry.extent if (entry := table.at(at)) else None, True)
-    walk = Walk(setting).enter(first.start, entry_state(program.arch))
+    walk = Walk(setting).enter(first.start, _entry_state(prolog))
     if excused := _not_given_back(walk) - table.entries[0].rules.body.saved.keys():
         table.excused = excused
         findings = _findings(table)
@@ -78,8 +78,14 @@ def check_function(
         raise UnwindError(cause, offset=at - origin)
 
 
+def _entry_state(prolog: UnwindCodes) -> State:
+    return begin_prolog(prolog.scope.arch, prolog.scope.parent).state
+
+
 def _signs_with_key_a(prolog: UnwindCodes, code: bytes) -> bool:
-    arch = prolog.scope.arch
+    arch, parent = prolog.scope.arch, prolog.scope.parent
+    if parent and parent.key:
+        return parent.key == "A"
     return any(uses_key_a(arch.lift(raw)) for raw in arch.each_instruction(code[: prolog.length]))
 
 
@@ -104,18 +110,22 @@ def _program(prolog: UnwindCodes, parts: Sequence[Part], callees: Callees) -> Pr
 
 def _table(program: Program, prolog: UnwindCodes, parts: Sequence[Part]) -> Table:
     """Cuts and the choice of form change no rule, so each part is one record of any size."""
-    arch, codes = program.arch, prolog.decoded()
+    arch, codes, inherited = program.arch, prolog.decoded(), prolog.scope.phantom[::-1]
     blocks, records = [], []
     for start, code, is_cold, epilogs, starts in parts:
-        decoded = {epilog: resolve(arch, epilog.decoded()) for epilog in set(epilogs)}
+        decoded = {epilog: resolve(arch, scan(arch, epilog.stored())) for epilog in set(epilogs)}
         scopes = tuple(
             Epilog(at, at + epilog.length, decoded[epilog], _condition_of(epilog))
             for epilog, at in zip(epilogs, starts, strict=True)
         )
-        own, phantom = ((), codes) if is_cold else (codes, ())
-        records.append(Record(len(code), own, phantom, scopes, is_fragment=is_cold))
+        own, phantom = ((), inherited + codes) if is_cold else (codes, inherited)
+        is_fragment = is_cold or bool(inherited)
+        records.append(Record(len(code), own, phantom, scopes, is_fragment=is_fragment))
         blocks.append(Block(arch.name, start, start + len(code), xdata=b""))
-    return Table(program, blocks, records, may_continue=True)
+    table, parent = Table(program, blocks, records, may_continue=True), prolog.scope.parent
+    if parent and depth_of(parent) is not None and not parts[0].is_cold:
+        table.entered_in[parts[0].start] = _entry_state(prolog)
+    return table
 
 
 def _condition_of(epilog: UnwindCodes) -> str | None:

@@ -20,7 +20,9 @@ from jitunwind._emit.listing import listing
 from jitunwind._emit.screen import is_harmless
 from jitunwind._errors import UnwindError
 from jitunwind._isa import Architecture
+from jitunwind._rules import Rule
 from jitunwind._xdata.block import Block
+from jitunwind._xdata.codes import join
 from jitunwind._xdata.encode import MAX_CODE_BYTES, BlockTemplate, FragmentCodes, plan, stamp
 
 _TWO_INSTRUCTIONS = 8
@@ -37,7 +39,14 @@ class UnwindFragmentInfo:
     An `UnwindInfo` starts with one for the whole function, and cuts any others from that.
     """
 
-    def __init__(self, arch: Architecture, emitter: Emitter[Any], compact: bool, check: bool):
+    def __init__(
+        self,
+        arch: Architecture,
+        emitter: Emitter[Any],
+        compact: bool,
+        check: bool,
+        parent: Rule | None = None,
+    ) -> None:
         self._arch, self._emitter, self._compact, self._check = arch, emitter, compact, check
         self._offset: Callable[[Any], int]
         self._read: Callable[[int, int], bytes]
@@ -50,7 +59,7 @@ class UnwindFragmentInfo:
             self._offset, self._read = partial(offset_in, emitter), partial(bytes_in, emitter)
             self._settle = getattr(emitter, "settle_from", None)
         self._start = self._end = self._mark = emitter.location()
-        self._prolog: UnwindCodes = cached[steps.begin_prolog, arch]
+        self._prolog: UnwindCodes = cached[steps.begin_prolog, arch, parent]
         self._epilogs: list[UnwindCodes] = []
         self._marks: list[Any] = []  # where each epilog starts
         self._phantoms = 0  # how many times the prolog was handed on to get here
@@ -81,10 +90,11 @@ class UnwindFragmentInfo:
         except UnwindError as error:
             raise self._placed(error) from None
 
-    def add_epilog(self, *, condition: str | None = None) -> None:
+    def add_epilog(self, *, condition: str | None = None, to_parent: bool = False) -> None:
         """Start an epilog at the present location (C++: `AddEpilog`).
 
-        A conditional Thumb epilog starts after its IT instruction, and names its `condition`.
+        A conditional Thumb epilog starts after its IT instruction, and names its `condition`. One
+        that goes `to_parent` undoes only the code's own prolog, and branches on in that frame.
         """
         mark = self._emitter.location()
         here = self._offset(mark)
@@ -92,10 +102,10 @@ class UnwindFragmentInfo:
         prolog = finished.scope.prolog or finished
         is_early = self._may_leave_early or (self._check and finished.branches)
         if condition is None and not self._arch.scope_condition.bits:
-            self._open = cached[steps.begin_epilog, prolog, is_early]
+            self._open = cached[steps.begin_epilog, prolog, is_early, bool(to_parent)]
         else:
             when = self._condition_at(self._at + finished.length, here, condition)
-            self._open = cached[(steps.begin_epilog, prolog, is_early, *when)]
+            self._open = cached[(steps.begin_epilog, prolog, is_early, bool(to_parent), *when)]
         if finished is not prolog:
             self._epilogs.append(finished)
         self._marks.append(mark)
@@ -160,7 +170,7 @@ class UnwindFragmentInfo:
     @property
     def has_phantom_prolog(self) -> bool:
         """Whether the prolog ran in another fragment (C++: `ufiHasPhantomProlog`)."""
-        return bool(self._phantoms)
+        return bool(self._phantoms or self._prolog.scope.parent)
 
     @property
     def epilog_count(self) -> int:
@@ -364,9 +374,12 @@ def _shape_of(
     packable: bool,
     *epilogs: UnwindCodes,
 ) -> FragmentCodes:
-    spelled = tuple([(each.buffer.tobytes(), each.scope.condition) for each in epilogs])
+    spelled = tuple([(each.stored(), each.scope.condition) for each in epilogs])
     arch, codes, key_a = prolog.scope.arch, prolog.buffer.tobytes(), prolog.signs_with_key_a
-    return FragmentCodes(arch, compact, codes, phantoms, spelled, at_end, packable, key_a)
+    parent = join(prolog.scope.phantom[::-1])
+    # An epilog that the header names is taken for none at all if it starts with end_c.
+    at_end = at_end and not epilogs[0].scope.parent
+    return FragmentCodes(arch, compact, codes, phantoms, spelled, at_end, packable, key_a, parent)
 
 
 def _template(*shape: Any) -> BlockTemplate:

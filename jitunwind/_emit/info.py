@@ -11,24 +11,34 @@ from jitunwind._emit.emitter import Emitter
 from jitunwind._emit.fragment import UnwindFragmentInfo
 from jitunwind._errors import UnwindError, integer
 from jitunwind._isa import Architecture, architecture
+from jitunwind._rules.rule import Rule, checked_rule
 from jitunwind._xdata.block import Block
 from jitunwind._xdata.split import Splitter, needs_no_cut
+from jitunwind._xdata.unfold import unfold
 
 
 class UnwindInfo:
     """The unwind info of one function or funclet, from the emitter's present location.
 
-    C++: `UnwindInfo`, with `InitUnwindInfo`. A call that raises leaves it as it was.
+    C++: `UnwindInfo`, with `InitUnwindInfo`. A call that raises leaves it as it was. `parent` is
+    the rule of a frame that the code starts in, which becomes its phantom prolog.
     """
 
     def __init__(
-        self, arch: str, emitter: Emitter[Any], *, layout: str = "compact", check: bool = True
+        self,
+        arch: str,
+        emitter: Emitter[Any],
+        *,
+        layout: str = "compact",
+        check: bool = True,
+        parent: Rule | None = None,
     ) -> None:
         target, compact = architecture(arch), is_compact(layout)
         if check is None:
             raise UnwindError("check must be True or False, not None")
+        parent = None if parent is None else _checked_parent(target, parent)
         # Nothing is cut before the end is known, so this is the last fragment while codes arrive.
-        self._whole = UnwindFragmentInfo(target, emitter, compact, bool(check))
+        self._whole = UnwindFragmentInfo(target, emitter, compact, bool(check), parent)
         self._fragments: list[UnwindFragmentInfo] | None = None  # once the cuts are known
         self._max_size: int | None = None
 
@@ -40,12 +50,13 @@ class UnwindInfo:
         """Describe every instruction written since the last code, or since `add_epilog`."""
         self._whole._infer_codes()
 
-    def add_epilog(self, *, condition: str | None = None) -> None:
+    def add_epilog(self, *, condition: str | None = None, to_parent: bool = False) -> None:
         """Start an epilog at the present location (C++: `AddEpilog`).
 
-        A conditional Thumb epilog starts after its IT instruction, and names its `condition`.
+        A conditional Thumb epilog starts after its IT instruction, and names its `condition`. One
+        that goes `to_parent` undoes only the code's own prolog, and branches on in that frame.
         """
-        self._whole.add_epilog(condition=condition)
+        self._whole.add_epilog(condition=condition, to_parent=to_parent)
 
     def update_codes(self) -> None:
         """Describe anew each prolog or epilog instruction that was patched after it got its code.
@@ -201,7 +212,7 @@ class UnwindInfo:
         for epilog in whole._epilogs:
             code_bytes += len(epilog.buffer)
         is_short = whole._offset(whole._end) - whole._offset(whole._start) <= limit
-        if is_short and needs_no_cut(arch, code_bytes):
+        if is_short and needs_no_cut(arch, code_bytes) and not whole._prolog.scope.parent:
             return [whole]
         marks = [whole._start, *self._splitter().cuts(limit), whole._end]
         return [self._piece(*ends) for ends in pairwise(marks)] if len(marks) > 2 else [whole]
@@ -236,6 +247,15 @@ class UnwindInfo:
         return Splitter(
             shape, spans, emitter.offset(whole._end), places, emitter.offset, is_boundary
         )
+
+
+def _checked_parent(arch: Architecture, parent: Rule) -> Rule | None:
+    """None if it has no frame."""
+    parent = checked_rule(arch, parent, "parent")
+    try:
+        return parent if unfold(arch, parent) else None
+    except UnwindError as error:
+        raise UnwindError(f"Windows cannot unwind the parent's frame: {error.cause}") from None
 
 
 def handler_bytes(arch: Architecture, rva: int, data: bytes) -> bytes:

@@ -20,13 +20,14 @@ def listing(
     form += f", {reserved} bytes reserved" if reserved else ""
     lines = [f"fragment {extent.start:#x}..{extent.stop:#x}  {form}"]
     titles = ["phantom prolog" if shape.phantoms else "prolog"]
+    parts = [shape.prolog, *(raw for raw, _ in shape.epilogs)]
+    if shape.parent:
+        titles, parts = ["parent's frame", *titles], [shape.parent, *parts]
     notes = _sharing(shape, template) if template else iter(())
     for number, (start, (_, when)) in enumerate(zip(epilog_starts, shape.epilogs, strict=True)):
         condition = "" if when == ALWAYS else f" if {CONDITIONS[when]}"
         titles.append(f"epilog {number} at {start:#x}{condition}{next(notes, '')}")
-    for title, codes in zip(
-        titles, [shape.prolog, *(raw for raw, _ in shape.epilogs)], strict=True
-    ):
+    for title, codes in zip(titles, parts, strict=True):
         lines += [f"  {title}", *(f"    {c.raw.hex(' '):12}{c}" for c in scan(arch, codes))]
     if template and template.codes:
         lines.append(f"  merged codes: {template.codes.hex(' ')}")

@@ -67,7 +67,7 @@ def _screen_for(prolog: UnwindCodes, allocated: int) -> _Screen | None:
     """`allocated` is what the body takes from sp before it does anything else."""
     arch = prolog.scope.arch
     reader = arch.body
-    if not reader or not (frame := prolog.frame or exact.frame_of(prolog)):
+    if not reader or prolog.scope.parent or not (frame := prolog.frame or exact.frame_of(prolog)):
         return None
     frame = frame._replace(depth=frame.depth + allocated) if allocated else frame
     marks, guarded = cached[_screen_by_registers, arch, reader, frame.saved]

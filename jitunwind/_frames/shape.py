@@ -34,7 +34,7 @@ class FrameShape:
         *,
         codes: Iterable[bytes] | None = None,
     ) -> None:
-        start = cached[steps.begin_prolog, architecture(arch)]
+        start = cached[steps.begin_prolog, architecture(arch), None]
         prolog, epilogs = _bytes(prolog, "the prolog"), _each_bytes(epilogs, "epilogs")
         given: Sequence[bytes | None] = [None] * (1 + len(epilogs))
         if codes is not None and len(given := _each_bytes(codes, "codes")) != 1 + len(epilogs):
@@ -43,7 +43,7 @@ class FrameShape:
                 f"epilog, not {len(given)}"
             )
         head = _described(start, prolog, given[0], "prolog")
-        start = cached[steps.begin_epilog, head, False]
+        start = cached[steps.begin_epilog, head, False, False]
         tails = [
             _described(start, epilog, given[number + 1], f"epilog {number}")
             for number, epilog in enumerate(epilogs)

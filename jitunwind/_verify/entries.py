@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from jitunwind._analysis.flow import LONGEST_HELPER
 from jitunwind._analysis.program import Program
+from jitunwind._analysis.state import State
 from jitunwind._errors import UnwindError
 from jitunwind._isa.steps import VL_EIGHTH, Code, Step
 from jitunwind._verify.report import Finding
@@ -101,6 +102,7 @@ class Table:
     ) -> None:
         self.program, self.may_continue, decoded = program, may_continue, iter(records)
         self.excused = frozenset[str]()  # registers that the caller is not meant to get back
+        self.entered_in: dict[int, State] = {}  # where more is known than a phantom prolog says
         self.entries = [
             TableEntry(program, block, index, next(decoded, None))
             for index, block in enumerate(blocks)

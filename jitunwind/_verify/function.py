@@ -74,6 +74,7 @@ class FunctionCheck:
         state = entry_state(arch)
         if first.record.phantom:
             state = state_under(arch, first.rules.at(0).rule, -first.phantom_size)
+            state = self._table.entered_in.get(first.start, state)
         while True:
             claims = dict(claim for entry in self._near if careful for claim in entry.claims())
             count = len(self._near) if careful else None

@@ -32,6 +32,7 @@ class FragmentCodes(NamedTuple):
     ends_in_epilog: bool = False
     packable: bool = False  # short enough, and without a handler
     key_a: bool = False  # the prolog signs lr with key A
+    parent: bytes = b""  # the codes of a frame that stood before the prolog, in execution order
 
 
 @dataclass(slots=True)
@@ -47,7 +48,7 @@ class BlockTemplate:
 
 def plan(shape: FragmentCodes) -> BlockTemplate:
     """The form of a fragment, or an error if a field would overflow."""
-    arch = shape.arch
+    arch, shape = shape.arch, _with_parent(shape) if shape.parent else shape
     if len(shape.epilogs) > MAX_EPILOGS:
         raise UnwindError(f"a fragment holds at most {MAX_EPILOGS:,} epilogs")
     implicit_epilog = shape.ends_in_epilog and [when for _, when in shape.epilogs] == [ALWAYS]
@@ -82,6 +83,13 @@ def plan(shape: FragmentCodes) -> BlockTemplate:
 
 
 known_plan = lru_cache(maxsize=2048)(plan)
+
+
+def _with_parent(shape: FragmentCodes) -> FragmentCodes:
+    """The parent's frame is a phantom prolog. The code's own is one only in later fragments."""
+    if shape.prolog and not shape.phantoms:
+        return shape._replace(prolog=shape.parent + END_C + shape.prolog, packable=False)
+    return shape._replace(prolog=shape.parent + shape.prolog, phantoms=shape.phantoms or 1)
 
 
 def _fits(arch: Architecture, pool: Pool) -> bool:

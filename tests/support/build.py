@@ -1,7 +1,7 @@
 """Builds small functions from a listing, for tests that spell out each instruction.
 
 A listing has one statement a line. `stp ... => 81` gives an instruction its code, `=> ?` infers it,
-and `epilog` or `epilog ne` starts an epilog.
+and `epilog`, `epilog ne` or `epilog to parent` starts an epilog.
 """
 
 from functools import cache
@@ -20,7 +20,9 @@ def assemble(arch, text):
 def play(info, code, arch, listing):
     for line in filter(None, map(str.strip, listing.splitlines())):
         text, _, codes = map(str.strip, line.partition("=>"))
-        if text.startswith("epilog"):
+        if text == "epilog to parent":
+            info.add_epilog(to_parent=True)
+        elif text.startswith("epilog"):
             info.add_epilog(condition=text[7:] or None)
         elif text:
             code.write(assemble(arch, text))
