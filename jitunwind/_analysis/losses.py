@@ -52,7 +52,8 @@ class Loss:
         walk = self._walk
         for arrival, other, merged in self._meetings():
             source, pc, state, _ = arrival
-            if not state.frame.rule:
+            # A path that made sp vary stays on the trail, even if it is no longer taken.
+            if not state.frame.rule and (source is None or source in walk.states):
                 yield pc if source is None else source, self._lost_by(source, pc, state)
             elif other and not merged.frame.rule:
                 yield pc, self._disagreement(arrival, other)
