@@ -9,6 +9,7 @@ from jitunwind._analysis.function import Analysis
 from jitunwind._analysis.paths import Paths, Setting
 from jitunwind._analysis.program import Program, Segment
 from jitunwind._analysis.state import State, entered_under
+from jitunwind._analysis.values import Resume
 from jitunwind._errors import UnwindError
 from jitunwind._isa import Architecture
 from jitunwind._isa.instruction import Move
@@ -53,14 +54,25 @@ def analyses(quick: Setting, entries: dict[int, State]) -> Iterator[Analysis]:
     with suppress(NeedsCareError, UnwindError):
         yield _with_freed_arguments(quick, entries)
     careful = replace(quick, careful=True)
-    try:
-        yield _with_freed_arguments(careful, entries)
-    except UnwindError:
+
+    def apart() -> Iterator[Analysis]:
         with suppress(UnwindError):
             yield _with_freed_arguments(replace(careful, local_calls="apart"), entries)
+
+    try:
+        inline = _with_freed_arguments(careful, entries)
+    except UnwindError:
+        yield from apart()
         raise
-    with suppress(UnwindError):
-        yield _with_freed_arguments(replace(careful, local_calls="apart"), entries)
+    if (blamed := inline.whole.no_return) and _has_subroutine(inline.whole):
+        # The frame may have been lost in the subroutine, and not by the return of a call.
+        yield from (each for each in apart() if each.whole.no_return < blamed)
+    yield inline
+    yield from apart()
+
+
+def _has_subroutine(walk: Paths) -> bool:
+    return any(type(state.facts.get(state.arch.link)) is Resume for state in walk.states.values())
 
 
 def _with_freed_arguments(setting: Setting, entries: dict[int, State]) -> Analysis:

@@ -115,6 +115,8 @@ class _Gaps:
 
         for fitting in _narrowing(list(frames), self._first, fits, lambda state: trials[state][0]):
             if fitting and (common := reduce(join, fitting)).rule and fits(common):
+                if len(fitting) < len(frames) and not self._setting.careful:
+                    raise NeedsCareError  # a frame that was ruled out may be the right one
                 self._analysis.adopt(trials[common][0])
                 return True
         walk, refusal = trials[next(iter(frames), self._first)]
@@ -182,6 +184,7 @@ def _narrowing(
 
 
 def _leaves_cleanly(walk: Paths) -> bool:
-    """Whether each branch out of the function is a tail call."""
-    jumps = (way_out.state for way_out in walk.exits.values() if way_out.kind == "jump")
-    return all(state.is_restored for state in jumps)
+    """Whether each branch out of the function that was not known before is a tail call."""
+    known = walk.base.exits if walk.base else {}
+    new = (way_out for pc, way_out in walk.exits.items() if pc not in known)
+    return all(way_out.state.is_restored for way_out in new if way_out.kind == "jump")

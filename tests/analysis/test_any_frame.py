@@ -8,10 +8,10 @@ import re
 import pytest
 
 import jitunwind as ju
-from tests.support.any_frame import programs, traits_run
+from tests.support.any_frame import program, programs, traits_run
 from tests.support.any_frame.machine import trace
 from tests.support.any_frame.record import TRAITS
-from tests.support.any_frame.rules import accepted, changed, forgetting
+from tests.support.any_frame.rules import accepted, analyze, changed, forgetting
 from tests.support.any_frame.unwinders import (
     blocks_in,
     dwarf_unwinder,
@@ -75,6 +75,19 @@ def test_the_caller_is_recovered_at_every_instruction(batch, unwinder):
     found = {each: mistakes(each, unwinder(each, parts)) for each, parts in batch.items()}
     print(f"{count_states(found)} states")
     assert {each: wrong for each, wrong in found.items() if wrong} == {}
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(100052, id="a subroutine saves lr below an alloca"),
+        pytest.param(100065, id="a case lies below an alloca"),
+        pytest.param(100147, id="a case with a call leads to a known side exit"),
+    ],
+)
+def test_code_that_fits_a_wrong_frame_too(seed):
+    each = program("arm64", seed)
+    assert mistakes(each, dwarf_unwinder(each, analyze(each))) == {}
 
 
 @pytest.mark.judge

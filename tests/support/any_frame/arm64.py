@@ -195,7 +195,8 @@ class Arm64Writer(Writer):
         self.emit(*(line for layer in frame.layers for line in layer.build), f"b {joined}")
 
     def side_exit(self, frame):
-        if frame.pointer and frame.depth is not None and not frame.has_record:
+        counts_from_pointer = frame.depth is None or (frame.has_record and "x29" in self.kept())
+        if frame.pointer and not counts_from_pointer:
             return  # its rule counts from sp, and cannot tell a side exit of the frame pointer
         self.side_exits.append((part := self.label(), frame))
         self.branch_maybe(stays := self.label())
