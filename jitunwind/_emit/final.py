@@ -1,11 +1,12 @@
 """The check of a function's final bytes, body and all, against its codes.
 
-It raises where `verify` would say wrong. What is only unknown passes, and so does a preserved
-register that the function does not give back, since no table could.
+It raises where `verify` would say wrong. What is only unknown or ambiguous passes, and so does a
+preserved register that the function does not give back, since no table could.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from jitunwind._analysis.compare import mismatches
@@ -13,6 +14,7 @@ from jitunwind._analysis.flow import Setting, Walk
 from jitunwind._analysis.program import Program, Segment
 from jitunwind._analysis.state import State
 from jitunwind._analysis.values import Caller
+from jitunwind._emit.ambiguity import callee_may_have_popped, other_ways_on, span_at
 from jitunwind._emit.checked import begin_prolog, depth_of, uses_key_a
 from jitunwind._emit.codes import UnwindCodes, replay
 from jitunwind._emit.screen import is_harmless
@@ -25,6 +27,7 @@ from jitunwind._xdata.block import Block
 from jitunwind._xdata.codes import resolve, scan
 from jitunwind._xdata.record import Epilog, Record
 
+_MAX_TRIES = 8  # to get past what may be data, after which the function is let through
 _PATCHED = "the code changed after it was described"
 _UPDATE = "after a patch, call update_codes before reserve"
 
@@ -61,21 +64,41 @@ def check_function(
     if not (findings := _findings(table)):
         return
     _check_patches(prolog, parts, origin)
-    if findings[0].verdict != "wrong":
-        return
-    setting = Setting(program, lambda at: entry.extent if (entry := table.at(at)) else None, True)
-    walk = Walk(setting).enter(first.start, _entry_state(prolog))
-    if excused := _not_given_back(walk) - table.entries[0].rules.body.saved.keys():
-        table.excused = excused
-        findings = _findings(table)
-    if findings and findings[0].verdict == "wrong":
-        at, advice = _culprit(findings[0].offset, table, walk)
-        cause = f"{findings[0].message}; {advice}"
-        if at != findings[0].offset:
+    refusal = None
+    for _ in range(_MAX_TRIES):
+        if not (fault := _first_fault(findings, table, first.start, _entry_state(prolog))):
+            return
+        finding, walk = fault
+        at, advice = _culprit(finding.offset, table, walk)
+        cause = f"{finding.message}; {advice}"
+        if at != finding.offset:
             cause = f"`{program.instruction_at(at).text}` makes the table wrong at {cause}"
         if at < origin:
-            raise UnwindError(cause, place=f"offset {at - first.start:#x} of the hot part")
-        raise UnwindError(cause, offset=at - origin)
+            error = UnwindError(cause, place=f"offset {at - first.start:#x} of the hot part")
+        else:
+            error = UnwindError(cause, offset=at - origin)
+        refusal, jumps = refusal or error, other_ways_on(at, finding.offset, table, walk)
+        if jumps.items() <= program.jumps.items():
+            raise refusal
+        program.jumps = {**program.jumps, **jumps}
+        findings = _findings(table)
+
+
+def _first_fault(
+    findings: Sequence[Finding], table: Table, start: int, state: State
+) -> tuple[Finding, Walk] | None:
+    """The first that has no excuse, and the walk that shows how it comes about."""
+    if not findings or findings[0].verdict != "wrong":
+        return None
+    setting = Setting(table.program, lambda at: each.extent if (each := table.at(at)) else None)
+    walk = Walk(replace(setting, careful=True)).enter(start, state)
+    if excused := _not_given_back(walk) - table.entries[0].rules.body.saved.keys() - table.excused:
+        table.excused |= excused
+        findings = _findings(table)
+    for each in findings:
+        if each.verdict == "wrong" and not callee_may_have_popped(each.offset, table, walk):
+            return each, walk
+    return None
 
 
 def _entry_state(prolog: UnwindCodes) -> State:
@@ -190,8 +213,7 @@ def _culprit(pc: int, table: Table, walk: Walk) -> tuple[int, str]:
 
 
 def _part_at(pc: int, table: Table) -> str:
-    entry = table.at(pc) or table.entries[0]
-    return next((span.part for span in entry.rules if span.end > pc - entry.start), "body")
+    return span.part if (span := span_at(pc, table)) else "body"
 
 
 def _failing_arrivals(pc: int, table: Table, walk: Walk) -> Iterator[tuple[int | None, State]]:
