@@ -151,6 +151,11 @@ def _save_in_register(arch: Architecture, column: int, holder: str) -> bytes:
     """
     source, link = arch.dwarf_columns[holder], arch.dwarf_columns[arch.link]
     is_restored_first = holder in arch.preserved and source < column != link
+    if is_restored_first and source > link:
+        raise UnwindError(
+            f"{holder} holds the caller's value of a higher register, which a catch under libgcc "
+            f"would lose; keep that on the stack, or in a higher register"
+        )
     if is_restored_first and source < link:
         value = dw.expression(arch, Address(holder, 0))
         return dw.VAL_EXPRESSION + dw.uleb(column) + dw.counted(value)

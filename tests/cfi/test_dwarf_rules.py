@@ -22,10 +22,11 @@ def names_of(arch):
 
 def random_rule(arch, rng, key):
     registers = [name for name in names_of(arch).values() if name != "sp"]
+    holders = [name for name in registers if name[0] != "d"] + ["d15"]
 
     def location():
         slot = WORD[arch] * rng.choice([-1, -2, -3, -70, -5000, 0, 1, 100])
-        return rng.choice([slot, slot, slot, slot + 2, None, rng.choice(registers)])
+        return rng.choice([slot, slot, slot, slot + 2, None, rng.choice(holders)])
 
     base = rng.choice(["sp", "sp", registers[0], registers[11], rng.choice(registers)])
     saved = {name: location() for name in rng.sample(registers, rng.randrange(6))}
@@ -115,12 +116,18 @@ def test_a_frame_in_x0_is_an_expression():
         ("x24", "x26", "register"),
         ("x26", "x9", "register"),
         ("x30", "x24", "register"),
-        ("d9", "d8", "register"),  # LLVM's libunwind aborts at an expression of d8
+        ("d8", "d9", "register"),
     ],
 )
 def test_a_value_in_a_register_that_libgcc_restores_first(name, holder, instruction):
     rules = ju.Rules("arm64", 4, {0: ju.Rule(("sp", 0), {name: holder})})
     assert instructions(rules) == [instruction]
+
+
+def test_no_form_serves_both_unwinders_for_a_lower_d_register():
+    rules = ju.Rules("arm64", 4, {0: ju.Rule(("sp", 0), {"d9": "d8"})})
+    with pytest.raises(ju.UnwindError, match="d8 holds the caller's value of a higher register"):
+        instructions(rules)
 
 
 def test_a_table_may_mix_rules_and_blocks():
