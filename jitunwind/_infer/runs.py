@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import cache, cached_property, lru_cache
 
 from jitunwind._analysis.compare import mismatches
-from jitunwind._analysis.state import State
+from jitunwind._analysis.state import State, entry_state
 from jitunwind._emit.check import check_flow
 from jitunwind._emit.checked import uses_key_a
 from jitunwind._emit.describe import NOP, Context, end_code
@@ -81,9 +81,31 @@ def nop(arch: Architecture, size: int) -> Code:
     return code_for(arch, NOP, size) or end_code(arch, size)
 
 
-@_remembered
 def code_of(context: Context, instruction: Instruction, before: State, after: State) -> Code | None:
     """The code for an instruction that is no call, if one describes it."""
+    code, homes = _code_in_any_frame(context.arch, context.in_epilog, instruction)
+    if code and (context.in_epilog or homes.isdisjoint(context.rule.saved)):
+        return code
+    return _code_of(context, instruction, before, after)
+
+
+@_remembered
+def _code_in_any_frame(
+    arch: Architecture, in_epilog: bool, instruction: Instruction
+) -> tuple[Code | None, frozenset[str]]:
+    """That of a save or an allocation whose operands tell all, unless it saves these again."""
+    context, state = empty(arch, in_epilog).context, entry_state(arch)
+    step = context.own_step(instruction)
+    code = step and step.kind == "save" and _code_of(context, instruction, state, state)
+    if not (step and code and code.step == step):
+        return None, frozenset()
+    return code, frozenset(arch.homes[name] for name in step.registers)
+
+
+@_remembered
+def _code_of(
+    context: Context, instruction: Instruction, before: State, after: State
+) -> Code | None:
     try:
         check_flow(context, instruction)
         code = context.code_of(instruction, context.step_of(instruction, before, after))

@@ -119,6 +119,10 @@ class ScopeFinder:
                 continue
             instruction = arch.lift(raw)
             is_plain = instruction.flow == "next" and not walk.conditions
+            is_idle = keeps_state and is_plain and instruction.size == 4
+            if is_idle and instruction.writes.isdisjoint(("sp", chain)):
+                pc += 4
+                continue
             if not (is_reached and is_plain):
                 if self._leaves_frame(pc, instruction):
                     return

@@ -106,7 +106,9 @@ def _unfold_from(arch: Architecture, rule: Rule, caller_sp: Address) -> Codes:
             near_sp[name] = place.offset
         else:
             where = f"in {place}" if isinstance(place, str) else f"at {place}"
-            raise UnwindError(f"the caller's {name} is {where}, and codes find it only in a slot")
+            cause = f"the caller's {name} is {where}, and codes find it only in a slot"
+            advice = "; save it on the stack, or leave it out of `preserved`" * (name != arch.link)
+            raise UnwindError(cause + advice)
     codes, at = _loads(arch, near_sp, 0)[0], -caller_sp.offset
     if caller_sp.base != "sp":
         # sp is taken to the lowest slot, since codes reach only upwards from it.
