@@ -192,7 +192,7 @@ def test_generated_functions_unwind_under_wine(arch):
 @pytest.mark.judge
 @pytest.mark.parametrize(
     ("producer", "share", "stride"),
-    [("ryujit", 1, 5), ("clang", 0.997, 2), ("rustc", 0.997, 4), ("msvc", 0.873, 1)],
+    [("ryujit", 1, 5), ("clang", 0.997, 2), ("rustc", 0.999, 4), ("msvc", 0.879, 1)],
 )
 def test_real_functions_get_their_producers_rules(producer, share, stride):
     """`python -m benchmarks.infer` takes every function."""
