@@ -22,7 +22,7 @@ def names_of(arch):
 
 def random_rule(arch, rng, key):
     registers = [name for name in names_of(arch).values() if name != "sp"]
-    holders = [name for name in registers if name[0] != "d"] + ["d15"]
+    holders = [name for name in registers if name[0] != "d"] + ["d15"] * (arch == "arm64")
 
     def location():
         slot = WORD[arch] * rng.choice([-1, -2, -3, -70, -5000, 0, 1, 100])
