@@ -67,7 +67,8 @@ def plan_of(arch: Architecture, rule: Rule) -> Plan:
                 pass
             case _:
                 assert_never(location)
-    loads, kept = _loads(arch, slots), arch.preserved.difference(rule.saved)
+    # As in the analysis, a caller may count on its frame pointer under any convention.
+    loads, kept = _loads(arch, slots), frozenset(arch.tracked).difference(rule.saved)
     outermost = arch.link in rule.saved and rule.saved[arch.link] is None
     return Plan("call", rule.caller_sp, loads, bool(rule.key), kept, tuple(moves), outermost)
 

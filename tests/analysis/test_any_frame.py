@@ -90,6 +90,12 @@ def test_code_that_fits_a_wrong_frame_too(seed):
     assert mistakes(each, dwarf_unwinder(each, analyze(each))) == {}
 
 
+def test_the_walker_keeps_a_frame_pointer_that_is_not_preserved():
+    each = program("arm64", 300413)
+    assert "x29" not in each.preserved
+    assert mistakes(each, walker(each, accepted(each)[0])) == {}
+
+
 @pytest.mark.judge
 def test_wine_recovers_the_caller_wherever_windows_can_say_the_rules(batch):
     found, refusals = {}, []
