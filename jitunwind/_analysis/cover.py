@@ -21,6 +21,7 @@ _MAX_SUSPECTS = 8  # calls to try as the cause of one loss
 _MAX_LOSSES = 64  # that are put down to calls, in one walk
 _MAX_FRAMES = 16  # to try at one place
 _MAX_MISSES = 32  # in one gap, after which it is taken for data
+_MAX_REFUSALS = 64  # places that fit no frame, before later code is no longer asked
 _MAX_TRIAL = 1 << 14  # instructions from a place in a gap, since data may well decode
 
 
@@ -93,12 +94,12 @@ class _Gaps:
         analysis, refusals = self._analysis, dict[int, UnwindError]()
         for gap in list(analysis.gaps(self._function or range(0), analysis.whole)):
             misses = 0
-            for pc in analysis.starts(gap):
+            for pc in analysis.starts(gap) if len(refusals) < _MAX_REFUSALS else ():
                 try:
                     misses += not self._place(pc)
                 except UnwindError as error:
                     refusals[pc], misses = error, misses + 1
-                if misses >= _MAX_MISSES:
+                if misses >= _MAX_MISSES or len(refusals) >= _MAX_REFUSALS:
                     break
         for pc, refusal in refusals.items():
             if pc not in analysis.whole.states and pc not in analysis.whole.data:
@@ -134,18 +135,15 @@ class _Gaps:
 
     def _frames(self) -> dict[State, int]:
         """Those of the computed jumps and the calls, each with one place that has it."""
-        whole, by_rule = self._analysis.whole, dict[object, tuple[State, int]]()
+        whole = self._analysis.whole
         calls = {whole.states[pc]: pc for pc in reversed(whole.calls)}
         places = {state: pc for pc, state in self._analysis.open_jumps.items()}
-        for state, pc in (places | {after_call(state): pc for state, pc in calls.items()}).items():
-            if rule := (state := state.frame).rule:
-                key = replace(rule, depth=None)
-                known, first = by_rule.get(key, (state, pc))
-                by_rule[key] = join(known, state), first
-        if len(by_rule) > _MAX_FRAMES:
-            cause = "this function has too many frames to try them on code that nothing leads to"
-            raise UnwindError(f"{cause}; say what does with `entries` or `jumps`")
-        return dict(by_rule.values())
+        places |= {after_call(state): pc for state, pc in calls.items()}
+        for by_depth in True, False:
+            if len(frames := _one_for_each_rule(places, by_depth)) <= _MAX_FRAMES:
+                return frames
+        cause = "this function has too many frames to try them on code that nothing leads to"
+        raise UnwindError(f"{cause}; say what does with `entries` or `jumps`")
 
     def _trial(self, pc: int, state: State) -> tuple[Walk, UnwindError | None]:
         base = self._analysis.whole
@@ -171,6 +169,17 @@ class _Gaps:
         returns = any(each.kind in ("return", "computed") for each in walk.exits.values())
         joins = not walk.targets.isdisjoint(self._analysis.whole.states)
         return "invalid" not in flows and (returns or joins or bool(walk.calls))
+
+
+def _one_for_each_rule(places: dict[State, int], by_depth: bool) -> dict[State, int]:
+    """What the states with one rule have in common, and the first place of each."""
+    by_rule: dict[object, tuple[State, int]] = {}
+    for state, pc in places.items():
+        if rule := (state := state.frame).rule:
+            key = rule if by_depth else replace(rule, depth=None)
+            known, first = by_rule.get(key, (state, pc))
+            by_rule[key] = join(known, state), first
+    return dict(by_rule.values())
 
 
 def _narrowing(

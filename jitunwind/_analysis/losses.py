@@ -154,8 +154,9 @@ class Loss:
         def place(state: State, name: str) -> str:
             if name == "sp":
                 return "unknown" if state.sp is None else f"{-state.sp} below the caller's"
-            holder = next(iter(state.holders(name)), None)
-            sign = " and signed" if holder and type(state.facts[holder]) is Signed else ""
+            if (holder := next(iter(state.holders(name)), None)) is None:
+                return "perhaps overwritten"
+            sign = " and signed" if type(state.facts[holder]) is Signed else ""
             return f"{'in' if isinstance(holder, str) else 'saved at'} {holder}{sign}"
 
         def origin(arrival: Arrival) -> str:

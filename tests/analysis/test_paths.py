@@ -92,3 +92,9 @@ def test_how_far_a_helper_moves_sp(text, change):
 def test_a_faulty_epilog_is_not_taken_for_another_function(text, message):
     with pytest.raises(ju.UnwindError, match=message):
         ju.analyze("arm64", assemble("arm64", text))
+
+
+def test_a_case_runs_at_the_depth_of_its_jump_and_not_of_an_earlier_call():
+    leave = f"add sp, sp, #64; {LEAVE}; ret"
+    code = assemble("arm64", f"{ENTER}; mov x29, sp; blr x2; sub sp, sp, #64; br x1; {leave}")
+    assert ju.analyze("arm64", code).at(len(code) - 12).depth == 80
