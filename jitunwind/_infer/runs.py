@@ -19,6 +19,7 @@ from jitunwind._xdata.codes import code_for
 from jitunwind._xdata.rules import FoldedRule, fold
 
 _remembered = lru_cache(maxsize=1 << 14)
+_remembered_with_states = lru_cache(maxsize=1 << 12)  # which are large, and are kept alive by this
 
 
 class Run:
@@ -102,7 +103,7 @@ def _code_in_any_frame(
     return code, frozenset(arch.homes[name] for name in step.registers)
 
 
-@_remembered
+@_remembered_with_states
 def _code_of(
     context: Context, instruction: Instruction, before: State, after: State
 ) -> Code | None:
@@ -114,12 +115,12 @@ def _code_of(
     return None if uses_key_a(instruction) else code
 
 
-@_remembered
+@_remembered_with_states
 def holds(state: State, rule: FoldedRule) -> bool:
     return not mismatches(state, rule)
 
 
-@_remembered
+@_remembered_with_states
 def is_right(run: Run, states: tuple[State | None, ...]) -> bool:
     """Given the state at each place in a run where an instruction could start."""
     unit = run.context.arch.unit

@@ -42,9 +42,9 @@ class FunctionCheck:
         self._shared: set[TableEntry] = set()  # other functions, into whose middle this one jumps
         self._no_return: set[int] = set()
 
-    def outcome(self, analysis: Analysis | None = None) -> Outcome:
+    def outcome(self) -> Outcome:
         """A quick analysis shows most functions to be right. Only a careful one says why not."""
-        analysis = analysis or self._analyze(careful=False)
+        analysis = self._analyze(careful=False)
         findings: list[tuple[int, Finding]] = []
         if not self._is_plainly_right(analysis):
             analysis, findings = self._diagnose()
