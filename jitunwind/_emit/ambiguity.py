@@ -7,17 +7,13 @@ been filled in yet.
 import re
 from collections import defaultdict
 
-from jitunwind._analysis.compare import mismatches
 from jitunwind._analysis.paths import Paths
-from jitunwind._analysis.state import State
 from jitunwind._emit.describe import Context
-from jitunwind._rules import LEAF
 from jitunwind._rules.premises import Jump
 from jitunwind._verify.entries import Table
 from jitunwind._xdata.rules import Span
 
 _MAX_DATA = 32  # bytes after a call, unless they are text
-_MAX_LITERAL = 8  # the same, where the function would work if they were code
 _TEXT = re.compile(rb"[\t\n\r -~]{4,}\0*")
 
 
@@ -52,10 +48,6 @@ def other_ways_on(culprit: int, pc: int, table: Table, walk: Paths) -> dict[int,
     is_case = any(each.pc == pc and each.source in switches for each in walk.trail)
     if is_case or _is_in_table(culprit, walk):
         return dict.fromkeys(switches, ())
-    if culprit == pc and (span := span_at(pc, table)) and span.part == "epilog":
-        # Under a frame pointer, what moves sp does no harm before an epilog counts on sp.
-        movers = (at for at in _leading_to(pc, walk) if "sp" in program.instruction_at(at).writes)
-        culprit = max((at for at in movers if at < pc), default=pc)
     return _past_data(culprit, table, walk)
 
 
@@ -69,37 +61,22 @@ def _past_data(culprit: int, table: Table, walk: Paths) -> dict[int, Jump]:
         return {}
     if _TEXT.fullmatch(program.read(start, end - start)):
         return {call: ()}
-    room = _MAX_DATA
-    if _works(table, walk):
-        room = _MAX_LITERAL if _only_sets_pointer(culprit, table) else 0
-    return {call: (end,)} if end - start <= room and table.at(end) else {}
+    # Slips are common here too, so it takes a sign of data before the code could go elsewhere.
+    while end - start < _MAX_DATA:
+        instruction = program.instruction_at(end)
+        is_small_number = program.read(end, instruction.size).endswith(bytes(2))
+        if not table.at(end) or not (instruction.flow in ("next", "invalid") or is_small_number):
+            break
+        if instruction.flow == "invalid" or is_small_number:
+            return {call: ()}
+        end += instruction.size
+    return {}
 
 
 def _is_in_table(pc: int, walk: Paths) -> bool:
     return any(
         case.index and case.index.checked and 0 <= pc - case.table < case.index.limit * case.width
         for case in walk.tables
-    )
-
-
-def _only_sets_pointer(pc: int, table: Table) -> bool:
-    """Of all harm that data could do to a table, only this may leave the function working."""
-    program, arch = table.program, table.program.arch
-    sets_pointer = table.entries[0].rules.body.caller_sp.base in program.instruction_at(pc).writes
-    return sets_pointer and not arch.touches(program.read(pc, 4)) & arch.bits["sp"]
-
-
-def _works(table: Table, walk: Paths) -> bool:
-    """Whether the function is left, and gives the caller its registers back wherever it must."""
-
-    def is_restored(state: State) -> bool:
-        return all(each.register in table.excused for each in mismatches(state.frame, LEAF))
-
-    restored = {at for at, way_out in walk.exits.items() if is_restored(way_out.state)}
-    return bool(restored) and not any(
-        way_out.kind == "return" or ((span := span_at(at, table)) and span.part == "epilog")
-        for at, way_out in walk.exits.items()
-        if at not in restored
     )
 
 

@@ -114,13 +114,11 @@ AMBIGUOUS = {
     "a callee pops its argument": POINTER + PUSH_ARGUMENT + LEAVE,
     "of two callees, one does": POINTER + PUSH_ARGUMENT * 2 + "add sp, sp, #16\n" + LEAVE,
     "the prolog made room for it": POINTER + "sub sp, sp, #32 => ?\nblr x1\n" + LEAVE,
-    "data that reads as an allocation": CHAIN + "blr x1\n.long 0xd10043ff\n" + LEAVE,
-    "under a frame pointer": POINTER + "blr x1\n.long 0xd10043ff\nnop\n" + LEAVE,
-    "as a return": CHAIN + "blr x1\n.long 0xd65f03c0\n" + LEAVE,
-    "as a store over lr": CHAIN + "blr x1\n.long 0x12345678, 0xf90007e0\n" + LEAVE,
-    "as a write of x29": POINTER + "blr x1\n.long 0x1234567d\nnop\n" + LEAVE,
-    "as a branch into the prolog": POINTER + "blr x1\n.long 0x17fffffd\n" + LEAVE,
-    "after many calls": CHAIN + "blr x1\n.long 0xd10043ff, 0xd10043ff\n" * 12 + LEAVE,
+    "data that reads as an allocation": CHAIN + "blr x1\n.quad 0x7fffd10043ff\n" + LEAVE,
+    "as a return": CHAIN + "blr x1\n.quad 0xd65f03c0\n" + LEAVE,
+    "as a store over lr": CHAIN + "blr x1\n.long 0x12345678, 0xf90007e0, -1\n" + LEAVE,
+    "as a write of x29": POINTER + "blr x1\n.quad 0x1234567d\nnop\n" + LEAVE,
+    "as a branch into the prolog": POINTER + "blr x1\n.quad 0x17fffffd\n" + LEAVE,
     "text": POINTER + 'blr x1\n.ascii "a 12b 12c 12} 12"\nnop\n' + LEAVE,
     "an empty table that counts from the start": POINTER + SWITCH.format("#-24") + LEAVE,
     "or from the end": POINTER + SWITCH.format("#28") + LEAVE,
@@ -128,7 +126,7 @@ AMBIGUOUS = {
 THUMB_AMBIGUOUS = {
     "a callee pops its arguments": "push {r7, lr} => ?\nmov r7, sp => ?\nnop\npush {r0, r1}\n"
     "blx r2\nepilog\npop {r7, pc} => ?",
-    "data that reads as a push": THUMB + "blx r1\n.short 0xb401, 0xb082\n" + THUMB_LEAVE,
+    "data that reads as a push": THUMB + "blx r1\n.short 0xb401, 0\n" + THUMB_LEAVE,
     "a table of placeholders": THUMB + "cmp r0, #3; bhi 1f; tbb [pc, r0]; .byte 1, 0, 1, 0xb4; "
     "1: nop\n" + THUMB_LEAVE,
 }
@@ -151,6 +149,9 @@ def test_what_the_bytes_cannot_tell_passes(arch, listing):
         CHAIN + "blr x1\nstr x0, [sp, #-16]!\nadd sp, sp, #16\n" + LEAVE,
         CHAIN + "blr x1\nmov x9, x19\nmov x19, #0\nmov x19, x9\n" + LEAVE,
         CHAIN + "blr x1\nret",
+        CHAIN + "blr x1\nsub sp, sp, #16\n" + LEAVE,
+        CHAIN + "blr x1\nstr x0, [sp, #8]\n" + LEAVE + "\nudf #0",
+        POINTER + "blr x1\nmov x29, x0\nnop\n" + LEAVE,
         CHAIN + "blr x1\n" + "nop\n" * 8 + "str x0, [sp, #8]\n" + LEAVE,
         POINTER + "blr x1\nnop\nnop\nmov x29, x0\nnop\n" + LEAVE,
         CHAIN + "cbz x0, #8\nblr x1\nstr x0, [sp, #8]\n" + LEAVE,
