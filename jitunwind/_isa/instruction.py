@@ -97,7 +97,7 @@ Effect = Move | Access | Fill | TableBranch | Compare | Sign
 class Instruction:
     """A lifted instruction. It is shared by all places that have its bytes, and never changed."""
 
-    disassembly: str | Callable[[], str]  # or a way to get it, since few are ever shown
+    disassembly: str | tuple[Callable[[bytes], str], bytes]  # deferred, since few are shown
     size: int
     flow: Flow = "next"
     writes: frozenset[str] = frozenset()  # every register it changes, under its home name
@@ -113,7 +113,8 @@ class Instruction:
     @property
     def text(self) -> str:
         if not isinstance(self.disassembly, str):
-            self.disassembly = self.disassembly()
+            read, raw = self.disassembly
+            self.disassembly = read(raw)
         return self.disassembly
 
     @property

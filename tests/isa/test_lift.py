@@ -221,7 +221,7 @@ def test_a_template_gives_what_the_text_does():
     lift, from_templates = architecture("arm64").lift, 0
     for raw in set(random_instructions("arm64", count := how_many(5000), "templates")):
         quick, general = lift.__wrapped__(raw), lift_text(raw)
-        from_templates += callable(quick.disassembly)
+        from_templates += not isinstance(quick.disassembly, str)
         assert quick.text == general.text
         assert [getattr(quick, f) for f in FIELDS] == [getattr(general, f) for f in FIELDS]
     assert from_templates > count // 10

@@ -32,13 +32,14 @@ DISASSEMBLER = Disassembler(ARM64_MODES, ALIASES, r"bl?|bc?\...|[ct]bn?z|adrp?|l
 _GROUP = Field(25, 4)
 # In these groups, a result goes only to the first operand.
 _DATA_GROUPS = 0b1000, 0b1001, 0b0101, 0b1101, 0b0111, 0b1111
-_SYSTEM_GROUPS, _SVE_GROUP = (0b1010, 0b1011), 0b0010
+_SYSTEM_GROUPS, _SVE_GROUP, _SME_GROUP = (0b1010, 0b1011), 0b0010, 0b0000
 
 _REGISTER = re.compile(r"(?<![\w.#])(?:([xwbhsdqvzp])n?(\d+)\b|w?sp\b)")
 _WIDTHS = {"x": 8, "w": 4, "b": 1, "h": 2, "s": 4, "d": 8, "q": 16, "z": 8, "p": 1}
 _ELEMENTS = re.compile(r"\.(\d*)([bhsdq])")
 _LINK, _LOW_WORD = frozenset(["x30"]), 0xFFFFFFFF
 _SCRATCH = frozenset(f"x{n}" for n in range(18))
+_VECTORS = frozenset(f"d{n}" for n in range(32))
 
 _FLOWS: dict[Flow, re.Pattern[str]] = {
     "jump": re.compile(r"b|bc?\.(al|nv)"),
@@ -51,7 +52,7 @@ _FLOWS: dict[Flow, re.Pattern[str]] = {
 _COMPARES = re.compile(r"f?c?cmpe?|c?cmn|tst|cmpp|ptest|cterm..|setf\d+|rmif|wrffr|setffr")
 _HARMLESS = re.compile(
     r"(nop|yield|wf[ei]t?|sevl?|bti|[di]sb|dmb|sb|clrex|csdb|[ept]sb|p?ssbb|dgh|cfinv|ic|at|tlbi"
-    r"|[ax]{2}flag|dc(?! g?zva)|msr(?! (spsel|sp_el|svcr|s\d)))\b"
+    r"|[ax]{2}flag|dc(?! g?zva)|msr(?! (spsel|sp_el|svcr|s[01]_)))\b"
 )
 _SIGNS = re.compile(
     r"(pac|aut)i([ab])(?:(sp)|z)|(pac|aut)i(?:([ab]) x30, (\w+)|z([ab]) x30)|xpac(?:lri|i x30)"
@@ -59,6 +60,9 @@ _SIGNS = re.compile(
 _PLAIN_ACCESS = re.compile(r"(ld|st)(?:[utl]?r|n?p|ar|apu?r|l[alu]r)(s?)([bhw]?)")
 _VECTOR_ACCESS = re.compile(r"(ld|st)[1-4]r?")
 _EXCLUSIVE = re.compile(r"(lda?|stl?)x(?:r[bh]?|p)")
+# Stores that have no plain form, by the bytes of data that they write: one of a tag writes none.
+_SPECIAL_STORES = {"stg": 0, "st2g": 0, "stgm": 0, "stzg": 16, "stz2g": 32, "st64b": 64}
+_SPECIAL_LOADS = "ldraa", "ldrab", "ldg", "ldgm"
 _ATOMIC = re.compile(r"(swp|casp?|(?:ld|st)(?:add|clr|eor|set|[su]m(?:ax|in)))a?l?[bh]?")
 
 
@@ -73,10 +77,13 @@ def lift_text(raw: bytes) -> Instruction:
         lifted = _control(text)
     elif group in _DATA_GROUPS or (group == _SVE_GROUP and word >> 31 == 0):
         lifted = _data_processing(text)
-    elif matrix := re.fullmatch(r"(ldr|str) za\[.*\], \[(\w+).*", text.whole):
-        lifted = Instruction(text.whole, 4, effect=Fill(matrix[2]) if matrix[1] == "str" else None)
+    elif group == _SME_GROUP:
+        lifted = _matrix(text)
+    elif text.mnemonic.startswith(("cpy", "set")):
+        moved = _homes([operand for operand in text.operands if operand.endswith("!")])
+        lifted = Instruction(text.whole, 4, "next", moved, Fill(min(_homes(text.operands[:1]))))
     else:
-        lifted = _memory(text, is_sve=group == _SVE_GROUP) if group else None
+        lifted = _memory(text, is_sve=group == _SVE_GROUP)
     return lifted or Instruction(text.whole, 4, "opaque")
 
 
@@ -111,9 +118,22 @@ def _control(text: Text) -> Instruction | None:
         return Instruction(whole, 4)
     if mnemonic == "dc":
         return Instruction(whole, 4, effect=Fill(operands[1]))
-    if mnemonic == "svc" or mnemonic.endswith("1716"):
+    if mnemonic in ("smstart", "smstop"):
+        return Instruction(whole, 4, writes=frozenset() if operands == ["za"] else _VECTORS)
+    if whole in ("hint #39", "pacm"):
+        return None  # the next signature also depends on pc, which no rule can say
+    if mnemonic in ("svc", "hvc", "smc", "hint") or mnemonic.endswith("1716"):
         return Instruction(whole, 4, writes=_SCRATCH)
     return Instruction(whole, 4, writes=_homes(operands[:1])) if mnemonic == "mrs" else None
+
+
+def _matrix(text: Text) -> Instruction:
+    """Of SME. A result goes to the first operand, and a tile is no register of the caller's."""
+    whole, mnemonic, operands, _ = text
+    if store := mnemonic.startswith("st") and re.search(r", \[(\w+)", whole):
+        return Instruction(whole, 4, effect=Fill(store[1]))
+    results = [operand for operand in operands[:1] if not re.match(r"\{? ?z[at]|\{ ?\}", operand)]
+    return Instruction(whole, 4, writes=_homes(results), reads=_homes(results))
 
 
 def _homes(operands: list[str]) -> frozenset[str]:
@@ -200,7 +220,8 @@ def _memory(text: Text, *, is_sve: bool) -> Instruction | None:
     if not registers or (transfer := _transfer(mnemonic, registers)) is None:
         return None
     access, loaded = addressed(transfer[0], place), transfer[1]
-    if is_unpredictable(text, access, [name.replace("w", "x") for name in registers]):
+    names = [] if mnemonic in _SPECIAL_STORES else [name.replace("w", "x") for name in registers]
+    if is_unpredictable(text, access, names):
         return None
     writes = loaded | {access.base} if access.write_back else loaded
     lifted = Instruction(whole, 4, "next", writes, access)
@@ -212,7 +233,11 @@ def _transfer(mnemonic: str, registers: list[str]) -> tuple[Access, frozenset[st
     load, bank = mnemonic.startswith("ld"), registers[-1][0]
     if _VECTOR_ACCESS.fullmatch(mnemonic):
         return _vector_transfer(mnemonic, registers[0])
-    if plain := _PLAIN_ACCESS.fullmatch(mnemonic):
+    if mnemonic in _SPECIAL_LOADS:
+        return Access(True, (), 8, ""), _homes(registers)
+    if (size := _SPECIAL_STORES.get(mnemonic.partition("v")[0])) is not None:
+        return Access(False, (), size, ""), _homes(registers[:-1])  # st64bv has a status
+    if plain := _PLAIN_ACCESS.fullmatch("stp" if mnemonic == "stgp" else mnemonic):
         width = _WIDTHS[plain[3] or bank]
         kept = bank if bank in "qzp" else "x" if bank in "xw" else "d"
         names = tuple(

@@ -7,7 +7,7 @@ template, in which the constant is 1 and each register has the number of the bit
 """
 
 import re
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from jitunwind._isa.arm64.lift import DISASSEMBLER, lift_text
@@ -43,6 +43,7 @@ _PATTERNS = (
 )
 _TOP = 21  # the bits from here up select a few patterns to try
 _SP_OR_ZERO = 31
+_text_of = DISASSEMBLER.text_of
 
 
 class _Encoding(NamedTuple):
@@ -96,7 +97,7 @@ def _from_template(raw: bytes, word: int, encoding: _Encoding) -> Instruction | 
         return None
     factor = (constant ^ sign_bit) - sign_bit if constant else 1
     return Instruction(
-        partial(DISASSEMBLER.text_of, raw),
+        (_text_of, raw),
         4,
         model.flow,
         model.writes and _renamed(model.writes, word),
