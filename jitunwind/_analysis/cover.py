@@ -4,7 +4,7 @@ The bytes do not show which calls return, nor what leads to a landing pad or to 
 elsewhere. So each way is tried, and only one in which no frame is lost is taken.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import reduce
 from itertools import islice
@@ -121,7 +121,7 @@ class _Gaps:
                 self._analysis.adopt(trials[common][0])
                 return True
         walk, refusal = trials[next(iter(frames), self._first)]
-        if not fitting and not self._reads_as_code(walk):
+        if not fitting and not self._reads_as_code(pc, walk):
             return False
         if not self._setting.careful:
             raise NeedsCareError
@@ -163,12 +163,21 @@ class _Gaps:
     def _may_end(self, walk: Paths, last: int) -> bool:
         return walk.call_before(walk.exits[last].target or 0) is not None
 
-    def _reads_as_code(self, walk: Paths) -> bool:
-        """Data hardly ever is valid instructions up to a call, a return or a branch to code."""
-        flows: Iterable[str] = (self._program.instruction_at(pc).flow for pc in walk.doubts)
+    def _reads_as_code(self, start: int, walk: Paths) -> bool:
+        """Data hardly ever is valid instructions up to a call, a return or a branch to code.
+
+        Behind a call less will do, or a fault there would be put down to a call that never returns.
+        """
+        instruction_at, whole = self._program.instruction_at, self._analysis.whole
+        if any(instruction_at(pc).flow == "invalid" for pc in walk.doubts):
+            return False
         returns = any(each.kind in ("return", "computed") for each in walk.exits.values())
-        joins = not walk.targets.isdisjoint(self._analysis.whole.states)
-        return "invalid" not in flows and (returns or joins or bool(walk.calls))
+        joins = not walk.targets.isdisjoint(whole.states)
+        is_blamed = (
+            call := whole.call_before(start)
+        ) is not None and call not in self._program.jumps
+        traps = any(instruction_at(pc).flow == "trap" for pc in walk.states)
+        return returns or joins or bool(walk.calls) or (is_blamed and not traps)
 
 
 def _one_for_each_rule(places: dict[State, int], by_depth: bool) -> dict[State, int]:

@@ -117,9 +117,17 @@ class Loss:
             remedy += ", and if earlier code saved it, pass that frame as `parent`"
             return self._error(source, f"overwrites {subject}, which is saved nowhere; {remedy}")
         if state.sp is not None and state.sp != before.sp:
+            writer = self._last_writer(source, name)
+            since = "" if writer is None else f", which {self._name(writer)} has overwritten"
             remedy = "if a callee moves sp, say so with `helper_calls`"
-            return self._error(source, f"frees the slot of {subject} before it is loaded; {remedy}")
+            return self._error(source, f"frees the slot of {subject}{since}; {remedy}")
         return self._error(source, f"may overwrite the slot that holds {subject}")
+
+    def _last_writer(self, pc: int, name: str) -> int | None:
+        def keeps(at: int) -> bool:
+            return name not in self._program.instruction_at(at).writes
+
+        return next((at for at in self._leading_to(pc, keeps) if not keeps(at)), None)
 
     def _sp_lost(self, pc: int) -> UnwindError:
         cause = self._first_loss(pc, lambda state: state.sp is not None)
@@ -129,7 +137,7 @@ class Loss:
             remedy = "give the rule that this code starts in a `depth`"
             return self._error(pc, f"needs sp, whose distance from the frame is unknown; {remedy}")
         if cause is None:
-            remedy = f"point {self._arch.chain} at the frame first, or pass `outermost=True`"
+            remedy = f"keep {self._arch.chain} at the frame meanwhile, or pass `outermost=True`"
             return self._error(pc, f"moves sp by an unknown amount; {remedy}")
         remedy = f"before that, set sp back from {self._arch.chain}"
         need = f"{self._name(pc)} needs it"

@@ -8,8 +8,10 @@ from jitunwind._analysis.machine import after_call
 from jitunwind._analysis.paths import Paths
 from jitunwind._analysis.program import code_bytes
 from jitunwind._analysis.state import State, join
+from jitunwind._analysis.values import Stack
 from jitunwind._errors import UnwindError
 from jitunwind._isa import BY_NAME, Architecture, architecture
+from jitunwind._isa.instruction import Access
 from jitunwind._rules import Address, Rule, Rules
 from jitunwind._rules.function import trusted_rules
 from jitunwind._rules.premises import Entries, Jumps, Premises, checked_premises
@@ -80,7 +82,7 @@ def states_to_unwind(walk: Paths) -> dict[int, State]:
 def _rows(walk: Paths) -> Iterator[tuple[int, Rule]]:
     """Data and padding keep the rule before them."""
     states, last = states_to_unwind(walk), None
-    first_slots: dict[str, int] = {}
+    first_slots = _reloaded_slots(walk) if walk.setting.careful else {}
     for pc in sorted(states):
         if (state := states[pc]) is not last:
             last, frame = state, state.frame
@@ -91,3 +93,20 @@ def _rows(walk: Paths) -> Iterator[tuple[int, Rule]]:
                 raise UnwindError(cause, offset=pc)
             first_slots = frame.saves | first_slots
             yield pc, frame.rule
+
+
+def _reloaded_slots(walk: Paths) -> dict[str, int]:
+    """Of several copies of a register, the code itself relies on the one that it loads again."""
+    slots = {}
+    for pc, state in walk.states.items():
+        access = state.copies and walk.setting.program.instruction_at(pc).effect
+        if (
+            type(access) is Access
+            and access.load
+            and type(at := state.facts.get(access.base)) is Stack
+        ):
+            for number, name in enumerate(access.registers):
+                slot = at.offset + access.offset + number * access.size // len(access.registers)
+                if state.owner(state.facts.get(slot)) == name:
+                    slots[name] = slot
+    return slots

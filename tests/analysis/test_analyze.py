@@ -91,11 +91,6 @@ TRAITS = {
     ),
     "freeing its own arguments": ("add sp,sp,#32; ret", {4: Rule(("sp", -32))}),
     "a subroutine inside": (f"{PROLOG}; bl 1f; {EPILOG}; 1: add x0,x0,#1; ret", {24: CHAINED}),
-    "a subroutine that does not return, with code before it": (
-        "stp x29,x30,[sp,#-16]!; bl 1f; add sp,sp,#4096;"
-        "1: str x30,[sp,#-16]!; ldr x30,[sp],#16; ret",
-        {4: PUSHED},
-    ),
     "a side exit through a literal": (
         f"{PROLOG}; cbz x0,1f; blr x1; {EPILOG}; 1: ldr x16,2f; br x16; 2: .quad 0x12345678",
         {20: LEAF, 28: CHAINED},

@@ -87,9 +87,24 @@ def test_how_far_a_helper_moves_sp(text, change):
     [
         (f"{ENTER}; blr x1; add sp, sp, #16; ret", "0x8: `add sp, sp, #16` frees the slot"),
         ("str x30, [sp, #-16]!; blr x1; ret", "0x4: `blr x1` leaves something else"),
+        (f"{ENTER}; blr x1; {LEAVE}; mov x19, x0; b #0x1000", "0xc: `mov x19, x0` overwrites x19"),
+        (f"{ENTER}; blr x1; {LEAVE}; add sp, sp, x3; b #0x1000", "0xc: `add sp, sp, x3` moves sp"),
+        (
+            f"{ENTER}; bl 1f; add sp, sp, #4096; 1: str x30, [sp, #-16]!; ldr x30, [sp], #16; ret",
+            "0xc: `str x30, .* is reached in two frames",
+        ),
+        (
+            "cbz x0, 1f; str x30, [sp, #-32]!; blr x1; ldr x30, [sp], #16; 1: ret",
+            "0x10: `ret` is reached in two frames",
+        ),
+        (
+            "stp x19, x30, [sp, #-32]!; str x20, [sp, #16]; blr x1; ldr x20, [sp, #24]; "
+            "ldp x19, x30, [sp], #32; ret",
+            r"x20, which `ldr x20, \[sp, #24\]` at 0xc has overwritten",
+        ),
     ],
 )
-def test_a_faulty_epilog_is_not_taken_for_another_function(text, message):
+def test_a_faulty_epilog_is_not_put_down_to_a_call_that_never_returns(text, message):
     with pytest.raises(ju.UnwindError, match=message):
         ju.analyze("arm64", assemble("arm64", text))
 
@@ -98,3 +113,33 @@ def test_a_case_runs_at_the_depth_of_its_jump_and_not_of_an_earlier_call():
     leave = f"add sp, sp, #64; {LEAVE}; ret"
     code = assemble("arm64", f"{ENTER}; mov x29, sp; blr x2; sub sp, sp, #64; br x1; {leave}")
     assert ju.analyze("arm64", code).at(len(code) - 12).depth == 80
+
+
+def test_of_two_copies_the_one_that_is_loaded_again_is_the_save():
+    text = """sub sp, sp, #32; str x19, [sp, #8]; stp x19, x30, [sp, #16]; mov x19, x1
+              add x0, sp, #8; blr x1; ldp x19, x30, [sp, #16]; add sp, sp, #32; ret"""
+    assert ju.analyze("arm64", assemble("arm64", text)).at(20).saved == {"x19": -16, "x30": -8}
+
+
+@pytest.mark.parametrize(
+    ("word", "changes"),
+    [
+        pytest.param(0xF8200433, True, id="ldraa x19, [x1]"),
+        pytest.param(0xF8200420, False, id="ldraa x0, [x1]"),
+        pytest.param(0xD9201E73, True, id="stg x19, [x19, #16]!"),
+        pytest.param(0xD9200A73, False, id="stg x19, [x19]"),
+        pytest.param(0x19010660, True, id="cpyfp [x0]!, [x1]!, x19!"),
+        pytest.param(0x19D30420, False, id="setp [x0]!, x1!, x19"),
+        pytest.param(0xD503477F, True, id="smstart"),
+        pytest.param(0xD503457F, False, id="smstart za"),
+        pytest.param(0xC0020008, True, id="mov z8.b, p0/m, za0h.b[w12, 0]"),
+        pytest.param(0x80880100, False, id="fmopa za0.s, p0/m, p0/m, z8.s, z8.s"),
+    ],
+)
+def test_whether_an_instruction_of_an_extension_changes_a_preserved_register(word, changes):
+    code = assemble("arm64", f".long {word}; ret")
+    if changes:
+        with pytest.raises(ju.UnwindError, match=r"overwrites (x19|d\d+)"):
+            ju.analyze("arm64", code)
+    else:
+        assert ju.verify(code, ju.infer("arm64", code))

@@ -157,7 +157,7 @@ def test_a_long_function_is_split():
         (COOKIES, {"helper_calls": {8: -16}}, 8, "it is no call"),
         (COOKIES, {"helper_calls": {4: -8}}, 8, "no code raises sp by 24"),
         (COOKIES, {"helper_calls": [4]}, None, "must map"),
-        ("sub sp, sp, x0; brk #1", {}, 0, "unknown amount; point x29"),
+        ("sub sp, sp, x0; brk #1", {}, 0, "unknown amount; keep x29"),
         ("sub sp, sp, #32; add sp, sp, #16; ret", {}, 8, "the caller's sp is at sp.16"),
         (f"{SAVE}; blr x0", {}, 4, "return address lies outside"),
         (f"{SAVE}; .rept 8; nop; .endr; mov x19, #0; {LOAD}; ret", {}, 36, "x19"),
