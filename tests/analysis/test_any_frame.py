@@ -117,7 +117,7 @@ def test_wine_recovers_the_caller_wherever_windows_can_say_the_rules(batch):
 @each_unwinder
 def test_a_rule_that_forgets_a_register_is_noticed(batch, unwinder):
     noticed, spoil = set(), forgetting("d11")
-    for each, parts in list(batch.items())[:6]:
+    for each, parts in [item for item in batch.items() if item[0].preserved is None][:6]:
         careless = [part._replace(rules=changed(part.rules, spoil)) for part in parts]
         noticed.update(*mistakes(each, unwinder(each, careless)).values())
     assert noticed == {"d11"}
