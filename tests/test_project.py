@@ -32,7 +32,7 @@ LAYERS = [
     {"_xdata"},
     {"_rules"},
     {"_isa"},
-    {"_cache", "_errors"},
+    {"_cache", "_errors", "_lock"},
 ]
 PUBLIC_MODULES = [
     "jitunwind",

@@ -7,7 +7,6 @@ base                                base + size
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy, deepcopy
 from dataclasses import dataclass
-from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from jitunwind._errors import UnwindError, each, integer
 from jitunwind._frames.shape import FrameShape
 from jitunwind._isa import architecture
+from jitunwind._lock import process_lock
 from jitunwind._rules import Rules
 from jitunwind._table.batch import Batch, Faults, integer_array, integers
 from jitunwind._table.batch_encoder import CHUNK, EncodedBatch
@@ -31,7 +31,7 @@ from jitunwind._xdata.block import Block, unchecked_block
 _COLUMNS = _START, _PACKED, _XDATA, _LAST, _FUNCTION, _OFFSET, _OWNER = range(7)
 _REACH = 1 << 32
 _CACHED_ENTRIES = 1024
-_CATCHING_UP = Lock()  # several threads may read `pdata` at once
+_CATCHING_UP = process_lock()  # several threads may read `pdata` at once
 
 
 @dataclass(frozen=True, slots=True)

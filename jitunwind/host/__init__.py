@@ -1,10 +1,11 @@
 """Hands a table to the running process, so that its exceptions and tools cross JIT frames."""
 
-import threading
+from bisect import bisect_left, insort
 from collections.abc import Mapping
 from typing import Protocol
 
 from jitunwind._errors import UnwindError
+from jitunwind._lock import process_lock
 from jitunwind._table.table import FunctionTable
 from jitunwind.host._process import system_for
 
@@ -22,15 +23,15 @@ class _Backend(Protocol):
 
 
 # The process points into these, so they stay alive even if their users drop them.
-_open: set["Registration"] = set()
-_lock = threading.RLock()
+_open: list["Registration"] = []  # in address order
+_lock = process_lock()
 
 
 class Registration:
     """A table that the process knows of, until `close`. `register` makes one."""
 
     def __init__(self, table: FunctionTable, backend: _Backend) -> None:
-        self._table, self._backend = table, backend
+        self._table, self._backend, self._is_open = table, backend, True
 
     def __enter__(self) -> "Registration":
         self._require_open()
@@ -40,7 +41,7 @@ class Registration:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Registration of {self._table!r}, {'open' if self in _open else 'closed'}>"
+        return f"<Registration of {self._table!r}, {'open' if self._is_open else 'closed'}>"
 
     def update(self) -> None:
         """Tells the process of the functions that were added and removed since the last time."""
@@ -51,12 +52,13 @@ class Registration:
     def close(self) -> None:
         """Withdraws the table and frees the buffers. Does nothing the second time."""
         with _lock:
-            if self in _open:
+            if self._is_open:
                 self._backend.close()
-                _open.remove(self)
+                self._is_open = False
+                del _open[bisect_left(_open, self._table.base, key=_base)]
 
     def _require_open(self) -> None:
-        if self not in _open:
+        if not self._is_open:
             raise UnwindError("its registration is closed", place=_place(self._table))
 
 
@@ -98,16 +100,20 @@ def register(
                 table, personality=personality, lsda=lsda, gdb=gdb, perf_map=perf_map
             )
         registration = Registration(table, backend)
-        _open.add(registration)
+        insort(_open, registration, key=_base)
         return registration
 
 
 def _check_unclaimed(table: FunctionTable) -> None:
     """No unwinder defines which of two descriptions of one address wins."""
-    for other in (registration._table for registration in _open):
-        if table.base < other.base + other.size and other.base < table.base + table.size:
-            cause = f"it overlaps the {_place(other)}, which is still registered"
-            raise UnwindError(cause, place=_place(table))
+    above = bisect_left(_open, table.base + table.size, key=_base)
+    if above and (other := _open[above - 1]._table).base + other.size > table.base:
+        cause = f"it overlaps the {_place(other)}, which is still registered"
+        raise UnwindError(cause, place=_place(table))
+
+
+def _base(registration: Registration) -> int:
+    return registration._table.base
 
 
 def _place(table: FunctionTable) -> str:

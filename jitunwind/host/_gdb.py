@@ -9,10 +9,12 @@ https://sourceware.org/gdb/current/onlinedocs/gdb.html/JIT-Interface.html
 import ctypes
 import os
 import struct
+from collections.abc import Sequence
 from functools import cache
 
 from jitunwind._errors import UnwindError
 from jitunwind.host import _elf as elf
+from jitunwind.host._function import Function
 from jitunwind.host._memory import Buffer, address_of, function, process
 
 _DESCRIPTOR, _BREAKPOINT = "__jit_debug_descriptor", "__jit_debug_register_code"
@@ -51,6 +53,14 @@ class Interface:
         self._breakpoint = function(library, _BREAKPOINT, None)
         if (version := self._descriptor.version) != _VERSION:
             raise UnwindError(f"this process has version {version} of {_DESCRIPTOR}, and not 1")
+        self._nodes: dict[int, Buffer] = {}  # by the address of their function
+
+    def replace(self, removed: Sequence[Function], added: Sequence[Function]) -> None:
+        for each in removed:
+            self.remove(self._nodes.pop(each.address))
+        for each in added:
+            file = symbol_file(each.name, each.address, each.size, each.eh_frame)
+            self._nodes[each.address] = self.add(file)
 
     def add(self, file: bytes) -> Buffer:
         """Returns the node, with the file behind it."""

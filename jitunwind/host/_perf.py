@@ -6,14 +6,15 @@ https://github.com/torvalds/linux/blob/master/tools/perf/Documentation/jit-inter
 import os
 
 from jitunwind._errors import UnwindError
+from jitunwind.host._function import Function
 
 _PATH = "/tmp/perf-{pid}.map"  # perf looks nowhere else
 
 
-def append(functions: list[tuple[int, int, str]]) -> None:
-    """Adds a line for each address, size and name. Other JITs of the process may add theirs."""
+def append(functions: list[Function]) -> None:
+    """Adds a line for each function. Other JITs of the process may add theirs."""
     path = _PATH.format(pid=os.getpid())
-    lines = "".join(f"{address:x} {size:x} {name}\n" for address, size, name in functions)
+    lines = "".join(f"{each.address:x} {each.size:x} {each.name}\n" for each in functions)
     try:
         with open(path, "ab", opener=_open_privately) as file:
             if os.fstat(file.fileno()).st_uid != os.geteuid():

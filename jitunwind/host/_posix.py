@@ -1,17 +1,13 @@
-"""Linux and macOS: an `.eh_frame` for each function, for the unwinders and for gdb.
+"""Linux and macOS: an `.eh_frame` for each function, for unwinders, debuggers and profilers."""
 
-A section that served several functions would have to be replaced when one of them goes, while
-another thread may be unwinding through the rest. With one each, an update never touches those.
-"""
+from collections.abc import Mapping, Sequence
 
-from collections.abc import Mapping
-
-from jitunwind._errors import UnwindError
+from jitunwind._errors import UnwindError, integer
 from jitunwind._table.table import Entry, FunctionTable
-from jitunwind.dwarf import EhFrame, eh_frame
+from jitunwind.dwarf import eh_frame
 from jitunwind.host import _gdb, _perf
-from jitunwind.host._memory import Buffer
-from jitunwind.host._unwinders import LoadedEhFrame, find_unwinders
+from jitunwind.host._function import Function, name_of
+from jitunwind.host._unwinders import find_unwinders
 
 
 class FrameTable:
@@ -31,80 +27,81 @@ class FrameTable:
         if lsda is not None and personality is None:
             raise UnwindError("an lsda needs a personality to read it")
         eh_frame([], personality=personality)  # refuses a bad one, even for an empty table
-        self._table, self._personality, self._lsda = table, personality, lsda
+        self._table, self._personality = table, personality
+        self._lsda = {} if lsda is None else lsda
         self._perf_map = perf_map
         self._unwinders = find_unwinders()
         self._debugger = _gdb.find_interface() if gdb else None
-        self._sections: dict[int, LoadedEhFrame] = {}
-        self._symbol_files: dict[int, Buffer] = {}
+        self._functions: dict[int, Function] = {}
+        self._former_keys: set[int] = set()  # of lsda: a later function may come to span them
         self._changed = {entry.address for entry in table}
-        self.update()
         table._journals[self] = self._changed
+        try:
+            self.update()
+        except Exception:
+            self.close()
+            raise
 
     def update(self) -> None:
         changed = sorted(self._changed)
-        # Whatever can fail comes first.
-        added = [self._prepare(entries) for entries in map(self._entries_at, changed) if entries]
+        self._former_keys.update(filter(self._lsda.__contains__, changed))
+        # What calls the user's objects or writes files can fail, so it comes first.
+        added = [self._describe(entries) for entries in map(self._entries_at, changed) if entries]
         if self._perf_map:
-            _perf.append([(address, size, name) for address, size, name, _ in added])
-
-        # Up to version 12, libgcc has a list with the highest address at its head. Removing
-        # downwards and adding upwards keeps the work there.
-        for address in reversed(changed):
-            if address in self._sections:
-                self._withdraw(address)
-        for function in added:
-            self._publish(*function)
+            _perf.append(added)
+        lost = self._replace(
+            [self._functions[at] for at in changed if at in self._functions], added
+        )
         self._changed.difference_update(changed)
+        if lost:
+            self._replace(lost, [])
+            self._changed.update(each.address for each in lost)
+            cause = "libgcc cannot find it once it is registered, so it must not run"
+            hint = "frames that something else has registered may span its address"
+            raise UnwindError(f"{cause}; {hint}", place=f"function at {lost[0].address:#x}")
 
     def close(self) -> None:
-        for address in sorted(self._sections, reverse=True):
-            self._withdraw(address)
+        self._replace([self._functions[at] for at in sorted(self._functions)], [])
         del self._table._journals[self]
+
+    def _replace(self, removed: Sequence[Function], added: Sequence[Function]) -> list[Function]:
+        """Returns those that some unwinder cannot find."""
+        lost: dict[int, Function] = {}
+        for unwinder in self._unwinders:
+            lost.update((each.address, each) for each in unwinder.replace(removed, added))
+        if self._debugger:
+            self._debugger.replace(removed, added)
+        for each in removed:
+            del self._functions[each.address]
+        self._functions.update((each.address, each) for each in added)
+        return [lost[at] for at in sorted(lost)]
 
     def _entries_at(self, address: int) -> list[Entry]:
         """Those of the function that starts there, if one does."""
         entries, entry = [], self._table.lookup(address)
         while entry and entry.address == address:
             entries.append(entry)
-            entry = self._table.lookup(address + _end(entry))
+            entry = self._table.lookup(_end(entry))
         return entries
 
-    def _prepare(self, entries: list[Entry]) -> tuple[int, int, str, EhFrame]:
-        """The address, size, name and section of a function."""
-        first, size = entries[0], _end(entries[-1])
-        lsda = None if self._lsda is None else self._lsda.get(first.address)
+    def _describe(self, entries: list[Entry]) -> Function:
+        first, end = entries[0], _end(entries[-1])
+        self._refuse_inner_keys(first.address, end)
+        lsda = self._lsda.get(first.address)
         frames = eh_frame(entries, personality=self._personality, lsda=lsda)
-        name = _name(first) if self._debugger or self._perf_map else ""
-        return first.address, size, name, frames
+        name = name_of(first) if self._debugger or self._perf_map else ""
+        return Function(first.address, end, bytes(frames), frames.fde_offsets[0], name, first)
 
-    def _publish(self, address: int, size: int, name: str, frames: EhFrame) -> None:
-        section = LoadedEhFrame(Buffer(bytes(frames)), frames.fde_offsets, address)
-        self._sections[address] = section
-        for unwinder in self._unwinders:
-            unwinder.add(section)
-        if self._debugger:
-            file = _gdb.symbol_file(name, address, size, bytes(frames))
-            self._symbol_files[address] = self._debugger.add(file)
-
-    def _withdraw(self, address: int) -> None:
-        section = self._sections.pop(address)
-        for unwinder in self._unwinders:
-            unwinder.remove(section)
-        section.buffer.free()
-        if self._debugger:
-            self._debugger.remove(self._symbol_files.pop(address))
+    def _refuse_inner_keys(self, address: int, end: int) -> None:
+        """It goes through the fewer: the keys, or the function's bytes."""
+        lsda, inside = self._lsda, range(address + 1, end)
+        keys = lsda if len(lsda) < len(inside) else filter(lsda.__contains__, inside)
+        for key in keys:
+            if integer(key, "a key of lsda") in inside and key not in self._former_keys:
+                cause = f"there is an lsda for {key:#x}, which is inside it and not at its start"
+                raise UnwindError(cause, place=f"function at {address:#x}")
 
 
 def _end(entry: Entry) -> int:
-    """Counted from the function's address."""
-    return entry.rules.length if entry.rules else entry.block.end if entry.block else 0
-
-
-def _name(entry: Entry) -> str:
-    """One printable line, since a perf map ends a name at a newline and ELF at NUL."""
-    name = entry.name or ("" if entry.owner is None else str(entry.owner))
-    if not name.isprintable():
-        name = repr(name)[1:-1]
-    name = name or f"jit_{entry.address:x}"
-    return f"{name}.part.{entry.offset}" if entry.offset and not entry.name else name
+    length = entry.rules.length if entry.rules else entry.block.end if entry.block else 0
+    return entry.address + length

@@ -10,43 +10,21 @@ import ctypes
 import os
 import re
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, lru_cache, partial
+from operator import itemgetter
 
 from jitunwind._errors import UnwindError
+from jitunwind.host._function import Function, Unwinder
+from jitunwind.host._libgcc import libgcc
 from jitunwind.host._memory import Buffer, address_of, function, process
 
 _POINTER = ctypes.c_void_p
 # Also the renamed copies that wheels bring, such as libgcc_s-a04fdf82.so.1.
 _UNWINDER_PATH = re.compile(rb"/.*/lib(?:gcc_s|unwind)(?:-\w+)*\.so[.\d]*$", re.MULTILINE)
+_DLPI_ADDS = 4  # the word of a `dl_phdr_info` that counts the libraries ever loaded
 
-
-@dataclass(frozen=True, slots=True)
-class LoadedEhFrame:
-    """The terminated `.eh_frame` of the function whose code is at `code`."""
-
-    buffer: Buffer
-    fde_offsets: tuple[int, ...]
-    code: int
-
-
-class Libgcc:
-    """GCC's unwinder, whose `__register_frame` takes a whole section."""
-
-    def __init__(self, library: ctypes.CDLL) -> None:
-        self._register = function(library, "__register_frame", None, _POINTER)
-        self._deregister = function(library, "__deregister_frame", None, _POINTER)
-        self._find = function(library, "_Unwind_Find_FDE", _POINTER, _POINTER, _POINTER)
-        self._bases = (_POINTER * 3)()
-
-    def add(self, section: LoadedEhFrame) -> None:
-        self._register(section.buffer.address)
-        # Up to version 12, the next look-up sorts all new sections into a list, newest first,
-        # which is quadratic for ascending addresses. One at a time, each goes to its head.
-        self._find(section.code, self._bases)
-
-    def remove(self, section: LoadedEhFrame) -> None:
-        self._deregister(section.buffer.address)
+_known: dict[int | None, Unwinder] = {}  # by the address of its `__register_frame`
 
 
 class LlvmLibunwind:
@@ -55,21 +33,37 @@ class LlvmLibunwind:
     def __init__(self, library: ctypes.CDLL) -> None:
         self._register = function(library, "__register_frame", None, _POINTER)
         self._deregister = function(library, "__deregister_frame", None, _POINTER)
+        self._sections: dict[int, Buffer] = {}
 
-    def add(self, section: LoadedEhFrame) -> None:
-        for offset in section.fde_offsets:
-            self._register(section.buffer.address + offset)
+    def replace(self, removed: Sequence[Function], added: Sequence[Function]) -> list[Function]:
+        for each in removed:
+            section = self._sections.pop(each.address)
+            self._deregister(section.address + each.fde_offset)
+            section.free()
+        for each in added:
+            section = self._sections[each.address] = Buffer(each.eh_frame)
+            self._register(section.address + each.fde_offset)
+        return []
 
-    def remove(self, section: LoadedEhFrame) -> None:
-        for offset in section.fde_offsets:
-            self._deregister(section.buffer.address + offset)
 
-
-def find_unwinders() -> list[Libgcc | LlvmLibunwind]:
+def find_unwinders() -> list[Unwinder]:
     """One for each copy of an unwinder that the process has loaded."""
     if sys.platform == "darwin":
-        return [LlvmLibunwind(process())]
+        return [_unwinder(process(), LlvmLibunwind)]
+    return _search(_load_counter()())
 
+
+@cache
+def _load_counter() -> Callable[[], int]:
+    """The callback runs under the loader's lock, so it keeps the GIL and runs no bytecode."""
+    callback = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_size_t))
+    iterate = ctypes.PYFUNCTYPE(ctypes.c_int, callback, _POINTER)(("dl_iterate_phdr", process()))
+    return partial(iterate, callback(itemgetter(_DLPI_ADDS)), None)
+
+
+@lru_cache(maxsize=1)
+def _search(loads: int) -> list[Unwinder]:
+    """It reads all mappings, of which a JIT has many, so it is repeated only after a load."""
     # An unwinder in the global scope serves every library, so there is no way around it.
     thrower = _file_of(process(), "_Unwind_RaiseException")
     if thrower and _convention(process()) is None:
@@ -77,14 +71,16 @@ def find_unwinders() -> list[Libgcc | LlvmLibunwind]:
             f"exceptions in this process are thrown by {thrower}, which has neither libgcc's "
             f"nor LLVM's __register_frame"
         )
-    unwinders = {
-        address_of(library, "__register_frame"): convention(library)
-        for library in _libraries()
-        if (convention := _convention(library))
-    }
+    unwinders = [_unwinder(each, kind) for each in _libraries() if (kind := _convention(each))]
     if not unwinders:
         raise UnwindError("this process has neither libgcc_s.so.1 nor LLVM's libunwind")
-    return list(unwinders.values())
+    return list(dict.fromkeys(unwinders))
+
+
+def _unwinder(library: ctypes.CDLL, convention: Callable[[ctypes.CDLL], Unwinder]) -> Unwinder:
+    if (key := address_of(library, "__register_frame")) not in _known:
+        _known[key] = convention(library)
+    return _known[key]
 
 
 def _libraries() -> Iterator[ctypes.CDLL]:
@@ -101,14 +97,14 @@ def _libraries() -> Iterator[ctypes.CDLL]:
             yield ctypes.CDLL(os.fsdecode(path), os.RTLD_NOLOAD)
 
 
-def _convention(library: ctypes.CDLL) -> type[Libgcc | LlvmLibunwind] | None:
+def _convention(library: ctypes.CDLL) -> Callable[[ctypes.CDLL], Unwinder] | None:
     """A look-up also searches dependencies, so all the symbols must come from one file."""
     home = _file_of(library, "_Unwind_RaiseException")
     if home is None or _file_of(library, "__register_frame") != home:
         return None
     if home in (_file_of(library, "__unw_add_dynamic_fde"), _file_of(library, "unw_step")):
         return LlvmLibunwind
-    return Libgcc if _file_of(library, "_Unwind_Find_FDE") == home else None
+    return libgcc if _file_of(library, "_Unwind_Find_FDE") == home else None
 
 
 def _file_of(library: ctypes.CDLL, symbol: str) -> str | None:

@@ -1,7 +1,4 @@
-"""Registering on Linux. Keeping and finding an FDE runs none of its code, so any libgcc can judge.
-
-What needs the code to run is in tests/native/.
-"""
+"""Registering on Linux. What needs the code to run is in tests/native/."""
 
 import ctypes
 import gc
@@ -18,30 +15,11 @@ import pytest
 import jitunwind as ju
 from examples.native import BLR_X2, compile_function
 from jitunwind import host
-from jitunwind.host import _gdb, _perf, _posix, _process
+from jitunwind.host import _gdb, _perf, _posix
+from tests.host.arena import BASE, BLOCKS, CODE, SIZE, STRIDE, known
 from tests.support import judges
 
 ROOT = Path(__file__).resolve().parents[2]
-BASE, SIZE, STRIDE = 0x7E57_0000_0000, 0x100000, 0x40
-CODE, BLOCKS = compile_function(BLR_X2, save=["x19"], frame_pointer=True)
-
-
-@pytest.fixture
-def table(monkeypatch):
-    """An empty table, in a process that takes itself for ARM64."""
-    if sys.platform != "linux":
-        pytest.skip("these tests ask Linux's libgcc")
-    monkeypatch.setattr(_process, "_own_architecture", lambda: "arm64")
-    yield ju.FunctionTable("arm64", BASE, SIZE)
-    for registration in list(host._open):
-        registration.close()
-
-
-def known(pc):
-    """The start of the function that libgcc finds at an address, or None."""
-    find, bases = ctypes.CDLL("libgcc_s.so.1")._Unwind_Find_FDE, (ctypes.c_void_p * 3)()
-    find.restype = ctypes.c_void_p
-    return bases[2] if find(ctypes.c_void_p(pc), bases) else None
 
 
 def pretend(monkeypatch, system, machine, bits):

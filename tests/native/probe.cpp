@@ -51,6 +51,14 @@ int enter(void **chain) {
   return 0;
 }
 
+// Returns how often the chain threw, until another thread said to stop.
+int keep_throwing(void **chain, volatile int *stop) {
+  int count = 0;
+  while (!*stop)
+    count += enter(chain);
+  return count;
+}
+
 // `enter`, with x19-x28 and d8-d15 loaded from `registers` before it, and stored there after it.
 int enter_with(void **chain, uint64_t *registers);
 }

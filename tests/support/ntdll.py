@@ -103,7 +103,7 @@ class Windows:
         libraries = {"ntdll": ntdll, "kernel32": kernel32}
         monkeypatch.setattr(ctypes, "WinDLL", libraries.__getitem__, raising=False)
         monkeypatch.setattr(host, "system_for", lambda arch: "Windows")
-        monkeypatch.setattr(host, "_open", set())
+        monkeypatch.setattr(host, "_open", [])
 
     def _add(self, out, address, count, capacity, begin, end):
         assert begin < end, "the range is empty"
