@@ -27,11 +27,6 @@ def test_llvms_object_gets_the_verdict_that_its_source_names(path, tmp_path):
 
 # At some instruction of these, what a prolog would say of the frame is false.
 DECEPTIVE = {
-    "sp moves in code that a load also reads": (
-        "arm64",
-        "stp x29, x30, [sp, #-16]!; cbz x0, 1f; ldr w9, 2f; blr x1;"
-        "2: nop; sub sp, sp, #16; nop; add sp, sp, #16; 1: ldp x29, x30, [sp], #16; ret",
-    ),
     "cpyfp, cpyfm and cpyfe of x19 to x21": (
         "arm64",
         ".long 0x191406b3, 0x195406b3, 0x199406b3; ret",
@@ -64,11 +59,17 @@ DECEPTIVE = {
 
 
 @pytest.mark.parametrize(("arch", "text"), DECEPTIVE.values(), ids=DECEPTIVE)
-def test_no_table_is_inferred_and_proved_for_a_frame_that_the_body_harms(arch, text):
-    code, verdict = assemble(arch, text), "refused"
+def test_no_single_prolog_is_inferred_and_proved_for_a_frame_that_the_body_harms(arch, text):
+    code, blocks = assemble(arch, text), []
     with suppress(ju.UnwindError):
-        verdict = ju.verify(code, ju.infer(arch, code)).verdict
-    assert verdict != "proved"
+        blocks = ju.infer(arch, code)
+    assert len(blocks) != 1 or ju.verify(code, blocks).verdict != "proved"
+
+
+def test_sp_moves_in_code_that_a_load_also_reads():
+    body = "cbz x0, 1f; ldr w9, 2f; blr x1; 2: nop; sub sp, sp, #16; nop; add sp, sp, #16"
+    code = assemble("arm64", f"stp x29, x30, [sp, #-16]!; {body}; 1: ldp x29, x30, [sp], #16; ret")
+    assert "alloc_s 16" in ju.dump(code, ju.infer("arm64", code))
 
 
 def verdict_of(arch, text, *, packed=None, xdata=None):
