@@ -1,6 +1,6 @@
 """Finds the source of an instruction, and the inlined calls that a frame stands for."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 
 from jitunwind._errors import UnwindError, integer
@@ -40,6 +40,17 @@ class SourceMap:
         # A return address may belong to the next line, or even to another inlined function.
         offset = frame.offset if frame.interrupted else frame.offset - 1
         return tuple(_chain(self.lookup(offset)))
+
+    def _rows(self, start: int, end: int) -> list[Row]:
+        """Those that cover the code from `start` up to `end`. The first is at `start`."""
+        inside = slice(bisect_right(self._offsets, start), bisect_left(self._offsets, end))
+        later = zip(self._offsets[inside], self._locations[inside], strict=True)
+        return [(start, self.lookup(start)), *later]
+
+    def _function_scope(self) -> object:
+        """The outermost scope of the first code that has a source."""
+        outwards = list(_chain(next(filter(None, self._locations), None)))
+        return outwards[-1].scope if outwards else None
 
 
 def _chain(location: Location | None) -> Iterator[Location]:

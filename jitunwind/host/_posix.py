@@ -6,7 +6,7 @@ from jitunwind._errors import UnwindError, integer
 from jitunwind._table.table import Entry, FunctionTable
 from jitunwind.dwarf import eh_frame
 from jitunwind.host import _gdb, _perf
-from jitunwind.host._function import Function, name_of
+from jitunwind.host._function import Function, lines_of, name_of
 from jitunwind.host._unwinders import find_unwinders
 
 
@@ -89,8 +89,10 @@ class FrameTable:
         self._refuse_inner_keys(first.address, end)
         lsda = self._lsda.get(first.address)
         frames = eh_frame(entries, personality=self._personality, lsda=lsda)
-        name = name_of(first) if self._debugger or self._perf_map else ""
-        return Function(first.address, end, bytes(frames), frames.fde_offsets[0], name, first)
+        is_shown = self._debugger or self._perf_map
+        name, lines = (name_of(first), lines_of(first, end)) if is_shown else ("", [])
+        fde_offset = frames.fde_offsets[0]
+        return Function(first.address, end, bytes(frames), fde_offset, name, first, lines)
 
     def _refuse_inner_keys(self, address: int, end: int) -> None:
         """It goes through the fewer: the keys, or the function's bytes."""
