@@ -1,6 +1,7 @@
-"""Native memory and functions of a Linux or macOS process."""
+"""Native memory and functions of this process."""
 
 import ctypes
+import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -26,9 +27,10 @@ def process() -> ctypes.CDLL:
 
 @cache
 def _allocator() -> tuple[Callable[[int], int | None], Callable[[int], None]]:
+    runtime = ctypes.CDLL("ucrtbase") if sys.platform == "win32" else process()
     return (
-        function(process(), "malloc", ctypes.c_void_p, ctypes.c_size_t),
-        function(process(), "free", None, ctypes.c_void_p),
+        function(runtime, "malloc", ctypes.c_void_p, ctypes.c_size_t),
+        function(runtime, "free", None, ctypes.c_void_p),
     )
 
 

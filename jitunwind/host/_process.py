@@ -1,6 +1,7 @@
 """Which code this process can run, and on which system."""
 
 import platform
+import re
 import sys
 import sysconfig
 
@@ -30,7 +31,8 @@ def system_for(arch: str) -> str:
 def _own_architecture() -> str:
     """The interpreter's, which an emulator or a 32-bit build makes differ from the machine's."""
     if sys.platform == "win32":
-        machine = sysconfig.get_platform().removeprefix("win-")
+        # Such as win-arm64, or MSYS2's mingw_aarch64_ucrt_llvm.
+        machine = re.sub(r"^(win-|mingw_)|_(ucrt|msvcrt|clang).*", "", sysconfig.get_platform())
     else:
         machine = platform.machine()
     if machine == "aarch64" or machine.startswith("arm"):

@@ -10,7 +10,7 @@ https://learn.microsoft.com/windows/win32/api/winnt/nf-winnt-rtladdgrowablefunct
 
 import ctypes
 from ctypes import POINTER, c_size_t, c_uint32, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,9 @@ from numpy.typing import NDArray
 from jitunwind._errors import UnwindError, integer
 from jitunwind._isa.fields import PACKED_FLAG
 from jitunwind._table.table import FunctionTable
+from jitunwind.host._memory import Buffer
 
-_LEAST_CAPACITY = 64
+_LEAST_CAPACITY, _ENTRY_SIZE = 64, 8
 _RVA_REACH = 1 << 32
 _MEM_COMMIT = 0x1000
 _PAGE_WRITABLE = 0x04 | 0x08 | 0x40 | 0x80  # READWRITE and WRITECOPY, each also with EXECUTE
@@ -84,7 +85,8 @@ class _Published:
     """What Windows has been told."""
 
     handle: c_void_p
-    entries: "ctypes.Array[c_uint32]"
+    entries: Buffer
+    capacity: int
     pdata: NDArray[np.uint32]
     xdata: NDArray[np.uint8]
     origin: int  # where in the room the .xdata starts
@@ -104,7 +106,7 @@ class GrowableTable:
         self._system = _System()
         self._check_writable(0, self._room)
         # An unwind that began before an array was replaced may still be reading it.
-        self._retired: list[ctypes.Array[c_uint32]] = []
+        self._retired: list[Buffer] = []
 
         self._check_fit(0, len(table.xdata))
         self._write_xdata(0, table.xdata)
@@ -120,35 +122,42 @@ class GrowableTable:
         self._write_xdata(origin + written, xdata[written:])
 
         appended = origin == old.origin and _extends(pdata, old.pdata)
-        if appended and pdata.size <= len(old.entries):
+        if appended and len(pdata) <= old.capacity:
             if len(pdata) > len(old.pdata):
                 _fill(old.entries, pdata, len(old.pdata), origin)
                 self._system.grow(old.handle, len(pdata))
-            self._published = _Published(old.handle, old.entries, pdata, xdata, origin)
+            self._published = replace(old, pdata=pdata, xdata=xdata)
             return
 
         # Adding comes first. In between, both tables are right for every function that stays.
         self._published = self._add(pdata, xdata, origin)
         self._system.delete(old.handle)
         if not appended:  # outgrown arrays double in size, so keeping all of those is cheap
-            self._retired.clear()
+            self._free_retired()
         self._retired.append(old.entries)
 
     def close(self) -> None:
         self._system.delete(self._published.handle)
-        self._retired.clear()
+        self._published.entries.free()
+        self._free_retired()
         del self._published
+
+    def _free_retired(self) -> None:
+        while self._retired:
+            self._retired.pop().free()
 
     def _add(self, pdata: NDArray[np.uint32], xdata: NDArray[np.uint8], origin: int) -> _Published:
         capacity = max(_LEAST_CAPACITY, 2 * len(pdata))
-        handle, entries = c_void_p(), (c_uint32 * (2 * capacity))()
+        handle, entries = c_void_p(), Buffer(bytes(_ENTRY_SIZE * capacity))
         _fill(entries, pdata, 0, origin)
+        span = self._table.base, self._room_start
         status = self._system.add(
-            ctypes.byref(handle), entries, len(pdata), capacity, self._table.base, self._room_start
+            ctypes.byref(handle), entries.address, len(pdata), capacity, *span
         )
         if status:
+            entries.free()
             raise self._error(f"RtlAddGrowableFunctionTable failed with status {status:#010x}")
-        return _Published(handle, entries, pdata, xdata, origin)
+        return _Published(handle, entries, capacity, pdata, xdata, origin)
 
     def _origin_beside(self, old: _Published, size: int) -> int:
         """Where new `.xdata` can go without touching the old, which live frames still need."""
@@ -202,10 +211,8 @@ def _extends(new: NDArray[Any], old: NDArray[Any]) -> bool:
     return new.ctypes.data == old.ctypes.data or np.array_equal(new[: len(old)], old)
 
 
-def _fill(
-    entries: "ctypes.Array[c_uint32]", pdata: NDArray[np.uint32], first: int, origin: int
-) -> None:
+def _fill(entries: Buffer, pdata: NDArray[np.uint32], first: int, origin: int) -> None:
     """Copies the rows from `first` on, for `.xdata` that starts `origin` bytes into the room."""
-    rows = np.frombuffer(memoryview(entries), np.uint32).reshape(-1, 2)[first : len(pdata)]
-    rows[:] = pdata[first:]
+    rows = pdata[first:].copy()
     rows[rows[:, 1] & PACKED_FLAG.limit == 0, 1] += origin
+    ctypes.memmove(entries.address + _ENTRY_SIZE * first, rows.ctypes.data, rows.nbytes)

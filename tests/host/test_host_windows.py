@@ -4,6 +4,8 @@ import ctypes
 import gc
 import random
 import struct
+import sys
+import sysconfig
 import tracemalloc
 
 import numpy as np
@@ -11,7 +13,8 @@ import pytest
 
 import jitunwind as ju
 from jitunwind import host
-from tests.support.ntdll import MEM_COMMIT, MEM_RESERVE, PAGE, Windows
+from jitunwind.host import _process
+from tests.support.ntdll import IS_64_BIT, MEM_COMMIT, MEM_RESERVE, PAGE, Windows
 
 SIZE, ROOM = 0x40000, 0x4000
 SLOT = 16  # the bytes from one function to the next
@@ -77,10 +80,35 @@ def seen(windows):
     return read(registered)
 
 
+@pytest.mark.parametrize(
+    ("build", "bits", "runs"),
+    [
+        ("win-arm64", 64, "arm64"),
+        ("win-arm32", 32, "arm"),
+        ("mingw_aarch64", 64, "arm64"),
+        ("mingw_aarch64_ucrt_llvm", 64, "arm64"),
+        ("mingw_armv7_ucrt_llvm", 32, "arm"),
+        ("mingw_x86_64_ucrt_gnu", 64, "x86_64"),
+        ("mingw_x86_64_clang", 64, "x86_64"),
+    ],
+)
+def test_each_build_of_python_takes_its_own_architecture(monkeypatch, build, bits, runs):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        patch.setattr(sys, "maxsize", (1 << bits - 1) - 1)
+        patch.setattr(sysconfig, "get_platform", lambda: build)
+        for arch in FRAMES:
+            if arch == runs:
+                assert _process.system_for(arch) == "Windows"
+            else:
+                with pytest.raises(ju.UnwindError, match=f"runs {runs} code"):
+                    _process.system_for(arch)
+
+
 @pytest.mark.parametrize("arch", FRAMES)
 def test_windows_sees_the_table_until_it_is_closed(windows, arch):
     # A Thumb arena lies in the lowest 4 GiB, where a 64-bit test can map nothing.
-    table = ju.FunctionTable(arch, windows.base if arch == "arm64" else 0x10000, SIZE)
+    table = ju.FunctionTable(arch, 0x10000 if arch == "arm" and IS_64_BIT else windows.base, SIZE)
     add(table, [0, 1], packed=True)
     with host.register(table) as registration:
         (registered,) = windows.tables.values()
@@ -88,7 +116,7 @@ def test_windows_sees_the_table_until_it_is_closed(windows, arch):
         assert seen(windows) == described(table)
     registration.close()
     assert windows.calls == ["add", "delete"]
-    assert registered.owner() is None
+    assert not windows.heap
 
 
 def test_the_xdata_is_copied_behind_the_code_and_nowhere_else(windows, table):
@@ -126,7 +154,7 @@ def test_outgrown_arrays_are_few_and_stay_until_closing(windows, table):
     assert 1 < len(arrays) <= 5
     assert all(read(old).items() <= seen(windows).items() for old in arrays.values())
     registration.close()
-    assert not any(old.owner() for old in arrays.values())
+    assert not windows.heap
 
 
 def test_an_append_does_not_visit_the_earlier_functions(windows, table):
@@ -187,7 +215,7 @@ def test_replaced_arrays_do_not_pile_up(windows, table):
         add(table, [slot])
         registration.update()
         arrays |= windows.tables
-    assert [old.owner() is not None for old in arrays.values()] == 18 * [False] + 2 * [True]
+    assert [not old.array.is_freed for old in arrays.values()] == 18 * [False] + 2 * [True]
 
 
 def test_xdata_that_outgrows_the_upper_part_moves_back_down(windows, table):
@@ -231,6 +259,7 @@ def test_a_page_that_is_not_writable_is_named(windows, table, page):
         host.register(table, xdata_room=ROOM)
 
 
+@pytest.mark.skipif(not IS_64_BIT, reason="a 32-bit process registers no such table")
 def test_a_room_outside_the_address_space_is_refused(windows):
     with pytest.raises(ju.UnwindError, match="not committed, writable memory"):
         host.register(ju.FunctionTable("arm64", 1 << 60, SIZE), xdata_room=ROOM)
@@ -241,6 +270,7 @@ def test_a_failure_to_add_is_reported_with_its_status(windows, table):
     with pytest.raises(ju.UnwindError, match="failed with status 0xc000009a"):
         host.register(table)
     assert not windows.tables
+    assert not windows.heap
 
 
 @pytest.mark.parametrize("fault", ["status", "protection", "full", "crowded"])
