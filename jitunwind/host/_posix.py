@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from jitunwind._errors import UnwindError, integer
 from jitunwind._table.table import Entry, FunctionTable
 from jitunwind.dwarf import eh_frame
-from jitunwind.host import _gdb, _perf
+from jitunwind.host import _gdb, _macos, _perf
 from jitunwind.host._function import Function, lines_of, name_of
 from jitunwind.host._unwinders import find_unwinders
 
@@ -35,6 +35,7 @@ class FrameTable:
         self._functions: dict[int, Function] = {}
         self._former_keys: set[int] = set()  # of lsda: a later function may come to span them
         self._changed = {entry.address for entry in table}
+        self._release_arena = _macos.claim(table.base, table.size)
         table._journals[self] = self._changed
         try:
             self.update()
@@ -62,6 +63,7 @@ class FrameTable:
 
     def close(self) -> None:
         self._replace([self._functions[at] for at in sorted(self._functions)], [])
+        self._release_arena()
         del self._table._journals[self]
 
     def _replace(self, removed: Sequence[Function], added: Sequence[Function]) -> list[Function]:
