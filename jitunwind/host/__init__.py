@@ -1,5 +1,6 @@
 """Hands a table to the running process, so that its exceptions and tools cross JIT frames."""
 
+import os
 from bisect import bisect_left, insort
 from collections.abc import Mapping
 from typing import Protocol
@@ -70,19 +71,23 @@ def register(
     lsda: Mapping[int, int] | None = None,
     gdb: bool = False,
     perf_map: bool = False,
+    jitdump: str | os.PathLike[str] | None = None,
 ) -> Registration:
     """Registers a table with the unwinder of this process.
 
     Windows needs `xdata_room`, the bytes that are reserved and writable behind the arena.
     On Linux and macOS, `personality` is the address of the functions' personality routine, and
     `lsda` maps a function's address to that of its data, and is read as the function is registered.
-    On Linux, `gdb` and `perf_map` also tell those tools, which show each function's name or owner.
+    On Linux, `gdb` also tells debuggers. There and on macOS, profilers get the functions' names
+    from `perf_map`, and also their code, frames and lines from a file in the folder `jitdump`.
     """
     if not isinstance(table, FunctionTable):
         raise UnwindError(f"register needs a FunctionTable, not {type(table).__name__}")
     system = system_for(table.arch)
-    if system != "Linux" and (gdb or perf_map):
-        raise UnwindError(f"gdb and perf_map are for Linux, and this is {system}")
+    if system != "Linux" and gdb:
+        raise UnwindError(f"gdb is for Linux, and this is {system}")
+    if system == "Windows" and (perf_map or jitdump is not None):
+        raise UnwindError("perf_map and jitdump are for Linux and macOS, and this is Windows")
     if system == "Windows" and (personality is not None or lsda is not None):
         raise UnwindError("Windows takes no personality or lsda: give the blocks a handler")
 
@@ -97,7 +102,12 @@ def register(
             from jitunwind.host._posix import FrameTable
 
             backend = FrameTable(
-                table, personality=personality, lsda=lsda, gdb=gdb, perf_map=perf_map
+                table,
+                personality=personality,
+                lsda=lsda,
+                gdb=gdb,
+                perf_map=perf_map,
+                jitdump=jitdump,
             )
         registration = Registration(table, backend)
         insort(_open, registration, key=_base)

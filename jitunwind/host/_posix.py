@@ -1,11 +1,12 @@
 """Linux and macOS: an `.eh_frame` for each function, for unwinders, debuggers and profilers."""
 
+import os
 from collections.abc import Mapping, Sequence
 
 from jitunwind._errors import UnwindError, integer
 from jitunwind._table.table import Entry, FunctionTable
 from jitunwind.dwarf import eh_frame
-from jitunwind.host import _gdb, _macos, _perf
+from jitunwind.host import _gdb, _jitdump, _macos, _perf
 from jitunwind.host._function import Function, lines_of, name_of
 from jitunwind.host._unwinders import find_unwinders
 
@@ -21,6 +22,7 @@ class FrameTable:
         lsda: Mapping[int, int] | None,
         gdb: bool,
         perf_map: bool,
+        jitdump: str | os.PathLike[str] | None,
     ) -> None:
         if lsda is not None and not isinstance(lsda, Mapping):
             raise UnwindError(f"lsda must map functions' addresses, not be {type(lsda).__name__}")
@@ -30,6 +32,7 @@ class FrameTable:
         self._table, self._personality = table, personality
         self._lsda = {} if lsda is None else lsda
         self._perf_map = perf_map
+        self._jitdump = None if jitdump is None else _jitdump.resolve(jitdump)
         self._unwinders = find_unwinders()
         self._debugger = _gdb.find_interface() if gdb else None
         self._functions: dict[int, Function] = {}
@@ -48,6 +51,8 @@ class FrameTable:
         self._former_keys.update(filter(self._lsda.__contains__, changed))
         # What calls the user's objects or writes files can fail, so it comes first.
         added = [self._describe(entries) for entries in map(self._entries_at, changed) if entries]
+        if self._jitdump:
+            _jitdump.append(self._jitdump, self._table, added)
         if self._perf_map:
             _perf.append(added)
         lost = self._replace(
@@ -91,7 +96,7 @@ class FrameTable:
         self._refuse_inner_keys(first.address, end)
         lsda = self._lsda.get(first.address)
         frames = eh_frame(entries, personality=self._personality, lsda=lsda)
-        is_shown = self._debugger or self._perf_map
+        is_shown = self._debugger or self._perf_map or self._jitdump
         name, lines = (name_of(first), lines_of(first, end)) if is_shown else ("", [])
         fde_offset = frames.fde_offsets[0]
         return Function(first.address, end, bytes(frames), fde_offset, name, first, lines)

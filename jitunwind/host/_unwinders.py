@@ -16,6 +16,7 @@ from operator import itemgetter
 
 from jitunwind._errors import UnwindError
 from jitunwind.host._function import Function, Unwinder
+from jitunwind.host._gnu_libunwind import gnu_libunwinds
 from jitunwind.host._libgcc import libgcc
 from jitunwind.host._memory import Buffer, address_of, function, process
 
@@ -71,9 +72,11 @@ def _search(loads: int) -> list[Unwinder]:
             f"exceptions in this process are thrown by {thrower}, which has neither libgcc's "
             f"nor LLVM's __register_frame"
         )
-    unwinders = [_unwinder(each, kind) for each in _libraries() if (kind := _convention(each))]
+    libraries = list(_libraries())
+    unwinders = [_unwinder(each, kind) for each in libraries if (kind := _convention(each))]
     if not unwinders:
         raise UnwindError("this process has neither libgcc_s.so.1 nor LLVM's libunwind")
+    unwinders += [gnu for each in libraries for gnu in gnu_libunwinds(each)]
     return list(dict.fromkeys(unwinders))
 
 

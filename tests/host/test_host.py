@@ -37,8 +37,9 @@ def pretend(monkeypatch, system, machine, bits):
         (("linux", "armv7l", 32), "arm", {}, "32-bit Linux cannot register"),
         (("win32", "amd64", 64), "arm64", {}, "runs amd64 code"),
         (("freebsd14", "arm64", 64), "arm64", {}, "needs Linux, macOS or Windows"),
-        (("darwin", "arm64", 64), "arm64", {"gdb": True}, "are for Linux, and this is macOS"),
+        (("darwin", "arm64", 64), "arm64", {"gdb": True}, "is for Linux, and this is macOS"),
         (("win32", "arm64", 64), "arm64", {"perf_map": True}, "are for Linux"),
+        (("win32", "arm64", 64), "arm64", {"jitdump": "."}, "are for Linux and macOS"),
         (("win32", "arm64", 64), "arm64", {"personality": 4}, "give the blocks a handler"),
     ],
 )
