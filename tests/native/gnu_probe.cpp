@@ -9,12 +9,12 @@ int _ULaarch64_get_reg(void *cursor, int number, uintptr_t *value);
 int getcontext(void *context);
 
 alignas(16) static uint64_t context[1024], cursor[4096];
-const int PC = 32;
+const int UNW_REG_IP = 30;
 
 void take_gnu_backtrace() {
   getcontext(context);
   _ULaarch64_init_local(cursor, context);
   while (seen_count < 256 && _ULaarch64_step(cursor) > 0)
-    _ULaarch64_get_reg(cursor, PC, &seen[seen_count++]);
+    _ULaarch64_get_reg(cursor, UNW_REG_IP, &seen[seen_count++]);
 }
 }

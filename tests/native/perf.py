@@ -23,7 +23,7 @@ def perf(folder, command, *arguments):
 
 def record(folder, *arguments):
     """Returns the number of the process."""
-    command = "record -N -e cpu-clock:u -F 999 -k mono --call-graph dwarf"
+    command = "record -o perf.data -N -e cpu-clock:u -F 999 -k mono --call-graph dwarf"
     return int(perf(folder, command, sys.executable, GUEST, *arguments))
 
 

@@ -48,14 +48,18 @@ def compile_function(address, line, spins, callees):
 def main(folder, gap):
     _process._own_architecture = lambda: "arm64"
     architecture("arm64").dwarf_columns.update(sp=7, x30=16)
-    arena = mmap.mmap(-1, 0x10000, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+    arena = mmap.mmap(
+        -1, 0x10000, mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC
+    )
     base = ctypes.addressof(ctypes.c_char.from_buffer(arena))
     table, addresses = ju.FunctionTable("arm64", base, len(arena)), {}
     options = {"perf_map": True} if folder == "map" else {"jitdump": folder}
     with host.register(table, **options) as registration:
         for name, (line, spins, callees) in PROGRAM.items():
             address = addresses[name] = base + arena.tell()
-            code, rules, source = compile_function(address, line, spins, map(addresses.get, callees))
+            code, rules, source = compile_function(
+                address, line, spins, map(addresses.get, callees)
+            )
             arena.write(code + bytes(int(gap)))
             table.add(address, rules, owner=source, name=name)
             registration.update()

@@ -39,7 +39,8 @@ def test_every_sample_unwinds_through_frames_without_a_frame_pointer(profile):
 
 def test_samples_fall_on_the_lines_that_spin(profile):
     command = "report -i perf.jit.data --stdio --no-children -g none --no-demangle -s sym,srcline"
-    report = perf.perf(profile, command, "--symbols", ",".join(PROGRAM))
+    files = ",".join(path.name for path in profile.glob("jitted-*.so"))
+    report = perf.perf(profile, command, "--dsos", files)
     hottest = dict(reversed(re.findall(r"\[\.\] (\w+) +(\S+)", report)))
     assert hottest == {name: f"scene.toy:{line + 1}" for name, (line, *_) in PROGRAM.items()}
 
