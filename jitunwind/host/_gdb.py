@@ -14,6 +14,7 @@ from functools import cache
 
 from jitunwind._errors import UnwindError
 from jitunwind.host import _elf as elf
+from jitunwind.host._debug_info import debug_sections
 from jitunwind.host._function import Function
 from jitunwind.host._memory import Buffer, address_of, function, process
 
@@ -59,8 +60,7 @@ class Interface:
         for each in removed:
             self.remove(self._nodes.pop(each.address))
         for each in added:
-            file = symbol_file(each.name, each.address, each.size, each.eh_frame)
-            self._nodes[each.address] = self.add(file)
+            self._nodes[each.address] = self.add(symbol_file(each))
 
     def add(self, file: bytes) -> Buffer:
         """Returns the node, with the file behind it."""
@@ -96,16 +96,19 @@ def find_interface() -> Interface:
     return Interface(process() if has_one else _load_library())
 
 
-def symbol_file(name: str, address: int, size: int, eh_frame: bytes) -> bytes:
-    """An ELF file that names one function and says how to unwind it. It has no copy of the code."""
+def symbol_file(described: Function) -> bytes:
+    """An ELF file with a function's name, unwind info and lines. It has no copy of the code."""
+    name, address, size = described.name, described.address, described.size
     symbols, names = elf.symbol_table([elf.Symbol(name, elf.STT_FUNC, 1, address, size)])
     executable = elf.SHF_ALLOC | elf.SHF_EXECINSTR
     sections = [
         elf.ElfSection(".text", elf.SHT_NOBITS, flags=executable, address=address, size=size),
-        elf.ElfSection(".eh_frame", elf.SHT_PROGBITS, eh_frame),
+        elf.ElfSection(".eh_frame", elf.SHT_PROGBITS, described.eh_frame),
         elf.ElfSection(".strtab", elf.SHT_STRTAB, names),
         elf.ElfSection(".symtab", elf.SHT_SYMTAB, symbols, link=3),
     ]
+    for section, data in debug_sections(described).items():
+        sections.append(elf.ElfSection(section, elf.SHT_PROGBITS, data))
     return elf.elf_file(elf.ET_EXEC, sections)
 
 
