@@ -1,6 +1,6 @@
-"""Runs `outer`, which calls `inner`, with source lines. Loads the libraries that it is given first.
+"""Runs `outer`, which calls `inner`. Both have source lines.
 
-An argument is the path of a library, a colon, and `local` or `global`.
+Each argument is a library to load first: its path, a colon, and `local` or `global`.
 """
 
 import ctypes
@@ -12,15 +12,15 @@ from examples.native import ARENA_SIZE, BLR_X2, Runtime, compile_function
 from jitunwind import host
 from jitunwind.debug import Location, SourceMap
 
-NOP = bytes.fromhex("1f2003d5")
+NOP, SKIP_ONE = bytes.fromhex("1f2003d5"), bytes.fromhex("02000014")
 OUTER = compile_function(BLR_X2 + NOP, frame_pointer=True)  # the call is at 8
-INNER = compile_function(NOP * 6, save=["x21", "d8"], locals_size=64)  # has no frame pointer
+INNER = compile_function(SKIP_ONE + NOP * 5, save=["x21"], locals_size=64)  # the branch is at 12
 
 CALL = Location("main.toy", 7, scope="inner")
 OUTER_ROWS = [(0, Location("main.toy", 1, scope="outer")), (12, Location("main.toy", 2))]
-# The first lines are missing, as in a runtime that has rows only for its calls.
+# Its start has no source, as in a runtime that has rows only for calls, and line 5 never runs.
 INNER_ROWS = [
-    (16, Location("main.toy", 6, scope="inner")),
+    (16, Location("main.toy", 5, scope="inner")),
     (20, Location("géo métrie.toy", 3, 5, scope="area", inlined_at=CALL)),
     (24, None),
     (28, Location("main.toy", 8, scope="inner")),
