@@ -123,10 +123,12 @@ def lldb_backtraces(session):
 
 
 def test_lldb_breaks_at_names_and_lines_and_finds_the_callers(tmp_path):
-    commands = ["b outer", "b inner", "breakpoint set -f 'géo métrie.toy' -l 3", "c", "bt", "c"]
+    commands = ["settings set target.move-to-nearest-code false", "b main.toy:4"]  # has no code
+    commands += ["b outer", "b inner", "breakpoint set -f 'géo métrie.toy' -l 3", "c", "bt", "c"]
     commands += ["bt", "c", *["bt", "stepi"] * 6, "c"]
     session, printed = debug("lldb", "\n".join(commands), tmp_path, GUEST)
 
+    assert "added to breakpoint 1" not in session
     in_outer, *in_inner = lldb_backtraces(session)
     assert in_outer[0] == "outer at main.toy:1"
     assert [frames[0] for frames in in_inner] == [
