@@ -30,7 +30,7 @@ def gdb_files(descriptor):
 
 
 @pytest.fixture
-def library(tmp_path, monkeypatch):
+def library(tmp_path, monkeypatch, table):
     """Another JIT, in the global scope."""
     library = ctypes.CDLL(build_library(ROOT / "tests/native/other_jit.c", tmp_path / "jit.so"))
     monkeypatch.setattr(_gdb, "process", lambda: library)
