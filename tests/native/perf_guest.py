@@ -17,6 +17,7 @@ from jitunwind.debug import Location, SourceMap
 from jitunwind.host import _process
 
 NOP3 = bytes.fromhex("0f1f00")
+SPIN = 30_000_000  # turns of a loop: several samples long, so that none is missed
 # A function's line in scene.toy, how long it spins, and what it calls. Callees come first.
 PROGRAM = {
     "f": (10, 3, []),
@@ -32,7 +33,7 @@ def compile_function(address, line, spins, callees):
     size = 8 + 16 * spins
     code = bytes.fromhex("4883ec") + bytes([size])  # sub rsp, size
     lines = {0: line, len(code): line + 1}
-    code += NOP3 + struct.pack("<BI", 0xB9, spins * 200_000)  # mov ecx, count
+    code += NOP3 + struct.pack("<BI", 0xB9, spins * SPIN)  # mov ecx, count
     code += bytes.fromhex("ffc9 75fc")  # 1: dec ecx; jnz 1b
     for number, callee in enumerate(callees, line + 2):
         lines[len(code)] = number
@@ -63,8 +64,7 @@ def main(folder, gap):
             arena.write(code + bytes(int(gap)))
             table.add(address, rules, owner=source, name=name)
             registration.update()
-        for _ in range(60):
-            ctypes.CFUNCTYPE(None)(addresses["render"])()
+        ctypes.CFUNCTYPE(None)(addresses["render"])()
     print(os.getpid())
 
 
