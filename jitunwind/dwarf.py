@@ -1,9 +1,12 @@
-"""The same unwind info as a DWARF `.eh_frame`, for Linux, macOS and debuggers."""
+"""Writes and reads DWARF's `.eh_frame`, which Linux, macOS and debuggers use."""
 
 from collections.abc import Iterable, Mapping
-from operator import itemgetter
+from dataclasses import dataclass
+from operator import attrgetter, itemgetter
 
+from jitunwind._analysis.program import code_bytes
 from jitunwind._cfi.program import PROGRAMS, FdeProgram, program_of
+from jitunwind._cfi.reader import read_fdes
 from jitunwind._cfi.section import TERMINATOR, lay_out
 from jitunwind._errors import UnwindError, each, integer
 from jitunwind._isa import Architecture, architecture
@@ -11,7 +14,7 @@ from jitunwind._rules import Rules
 from jitunwind._table.table import Entry
 from jitunwind._xdata.block import Block
 
-__all__ = ["EhFrame", "eh_frame"]
+__all__ = ["EhFrame", "Fde", "eh_frame", "read_eh_frame"]
 
 
 class EhFrame:
@@ -30,6 +33,35 @@ class EhFrame:
 
     def __repr__(self) -> str:
         return f"<EhFrame of {len(self._data)} bytes, {len(self._fde_offsets)} FDEs>"
+
+
+@dataclass(frozen=True, slots=True)
+class Fde:
+    """One function of an `.eh_frame`: its address and rules, and what its exceptions need.
+
+    If `personality_is_indirect`, `personality` is where the routine's address is stored.
+    """
+
+    address: int
+    rules: Rules
+    personality: int | None = None
+    personality_is_indirect: bool = False
+    lsda: int | None = None
+
+
+def read_eh_frame(arch: str, section: bytes, *, address: int = 0) -> list[Fde]:
+    """The functions of another producer's `.eh_frame`, in address order.
+
+    `address` is where the section lies, which its pointers may count from. It ends at a zero word,
+    or with its bytes. Raises `UnwindError` at an FDE that is malformed, or that no rule can say.
+    """
+    isa, data = architecture(arch), code_bytes(section, "the section")
+    found = []
+    for fde in read_fdes(isa, data, integer(address, "address")):
+        if fde.start is None or fde.rules is None:
+            raise UnwindError(str(fde.problem), place=f"entry at {fde.offset:#x} of the section")
+        found.append(Fde(fde.start, fde.rules, fde.personality, fde.is_indirect, fde.lsda))
+    return sorted(found, key=attrgetter("address"))
 
 
 # What makes one FDE: its start and end, its function's address, and rules or adjoining blocks.

@@ -108,6 +108,8 @@ class _Gaps:
     def _place(self, pc: int) -> bool:
         """Whether this is code. It raises if so, unless one rule serves all frames that fit."""
         frames, trials = self._frames(), dict[State, tuple[Walk, UnwindError | None]]()
+        if allows := self._setting.may_start_in:
+            frames = {state: at for state, at in frames.items() if allows(pc, state)} or frames
 
         def fits(state: State) -> bool:
             trials[state] = trials.get(state) or self._trial(pc, state)

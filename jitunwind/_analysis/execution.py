@@ -164,7 +164,8 @@ class Execution:
             return self._plus(addend, source.value)
         for case, origin in [(addend, source), (source, addend)][: 1 + is_plain]:
             if isinstance(case, Case) and case.origin is None and isinstance(origin, Pointer):
-                return replace(case, scale=term.scale, origin=origin.address)
+                is_signed = term.signed if term.bits == 8 * case.width else case.signed
+                return replace(case, scale=term.scale, origin=origin.address, signed=is_signed)
         if is_on_stack(source) and is_on_stack(addend):
             return None  # a distance
         if is_on_stack(source):

@@ -29,6 +29,8 @@ class Setting:
     # A subroutine inside the function runs in its caller's frame, or apart in one of its own.
     local_calls: Literal["doubted", "inline", "apart"] = "doubted"
     functions: Collection[int] = ()  # entries that may be called like the function's start
+    # Whether a table under test is right if code that nothing leads to starts in this state.
+    may_start_in: Callable[[int, State], bool] | None = None
 
 
 class Exit(NamedTuple):

@@ -84,7 +84,7 @@ def single_function(
     return Program(arch, [Segment(0, code_bytes(code))], partial=True, helper_calls=calls)
 
 
-def code_bytes(code: bytes) -> bytes:
+def code_bytes(code: bytes, name: str = "the code") -> bytes:
     if not isinstance(code, bytes | bytearray | memoryview) and not hasattr(code, "__bytes__"):
-        raise UnwindError(f"the code must be bytes, not {type(code).__name__}")
+        raise UnwindError(f"{name} must be bytes, not {type(code).__name__}")
     return bytes(code)

@@ -11,16 +11,17 @@ SMALL_OPERANDS = 0x40
 NOP = b"\x00"
 ADVANCE_LOC1, ADVANCE_LOC2, ADVANCE_LOC4 = b"\x02", b"\x03", b"\x04"
 OFFSET_EXTENDED, RESTORE_EXTENDED = b"\x05", b"\x06"
-UNDEFINED, REGISTER = b"\x07", b"\x09"
+UNDEFINED, SAME_VALUE, REGISTER = b"\x07", b"\x08", b"\x09"
 REMEMBER_STATE, RESTORE_STATE = b"\x0a", b"\x0b"
 DEF_CFA, DEF_CFA_REGISTER, DEF_CFA_OFFSET = b"\x0c", b"\x0d", b"\x0e"
 DEF_CFA_EXPRESSION, EXPRESSION = b"\x0f", b"\x10"
 OFFSET_EXTENDED_SF, VAL_EXPRESSION = b"\x11", b"\x16"
-NEGATE_RA_STATE = b"\x2d"
+DEF_CFA_SF, DEF_CFA_OFFSET_SF = b"\x12", b"\x13"
+NEGATE_RA_STATE, GNU_ARGS_SIZE = b"\x2d", b"\x2e"
 
 # Operations of an expression (DW_OP_*).
-_BREG0, _SHORT_BREGS, _BREGX = 0x70, 32, b"\x92"
-_DEREF, _CONSTS, _PLUS = b"\x06", b"\x11", b"\x22"
+BREG0, SHORT_BREGS, BREGX = 0x70, 32, b"\x92"
+DEREF, CONSTS, PLUS, PLUS_UCONST = b"\x06", b"\x11", b"\x22", b"\x23"
 
 
 @lru_cache(maxsize=1024)
@@ -58,6 +59,6 @@ def expression(arch: Architecture, address: Address) -> bytes:
     base, offset = address
     if isinstance(base, str):
         column = arch.dwarf_columns[base]
-        operation = bytes([_BREG0 + column]) if column < _SHORT_BREGS else _BREGX + uleb(column)
+        operation = bytes([BREG0 + column]) if column < SHORT_BREGS else BREGX + uleb(column)
         return operation + sleb(offset)
-    return expression(arch, base) + _DEREF + (_CONSTS + sleb(offset) + _PLUS if offset else b"")
+    return expression(arch, base) + DEREF + (CONSTS + sleb(offset) + PLUS if offset else b"")

@@ -1,6 +1,7 @@
 """Finds the places where a table first fails on a path, and says why."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import lru_cache
 
 from jitunwind._analysis.compare import Mismatch, locate, mismatches
@@ -55,6 +56,7 @@ class Diagnosis:
         self._table, self._program, self._first = table, table.program, first
         self.findings: list[tuple[int, Finding]] = []
         self._failing: dict[int | None, int] = {}  # how badly the table has failed at each pc
+        self._causes: dict[int | None, int] = {}  # and the index of the finding that says so
         self._guess = ""  # why nothing is certain
 
     def judge(self, walk: Paths) -> int | None:
@@ -68,6 +70,7 @@ class Diagnosis:
         for arrival in walk.trail:
             count = len(self.findings)
             self._judge_arrival(arrival)
+            self._note_calls(walk, arrival, count)
             if len(self.findings) > count and (call := self._call_into_region(walk, arrival.pc)):
                 return call[0]
         for pc, doubt in walk.doubts.items():
@@ -93,9 +96,27 @@ class Diagnosis:
         self.judge(guess.walk)
         if guess.source is not None and way_in == "a jump table" and self._failing.get(guess.start):
             self.findings.clear()
+            self._causes.clear()
             self._guess = ""
             cause = f"this jump may lead to {guess.start:#x}, whose rule differs"
             self._note("unknown", guess.source, cause)
+
+    def _note_calls(self, walk: Paths, arrival: Arrival, count: int) -> None:
+        """A fault is reported where it starts, and affects a call if it lasts until one."""
+        source, pc, _, _ = arrival
+        if len(self.findings) > count:
+            self._causes[pc] = count
+            self._set_affects_call(count, affects=False)
+        elif self._failing.get(pc) and source in self._causes:
+            self._causes.setdefault(pc, self._causes[source])
+        # What the call itself destroys shows only once it has returned.
+        ends_call = source in walk.calls and self._causes.get(pc) == count
+        if pc in self._causes and (pc in walk.calls or ends_call):
+            self._set_affects_call(self._causes[pc], affects=True)
+
+    def _set_affects_call(self, number: int, *, affects: bool) -> None:
+        index, finding = self.findings[number]
+        self.findings[number] = index, replace(finding, affects_call=affects)
 
     def _call_into_region(self, walk: Paths, pc: int) -> list[int]:
         """A block that ends in a call may lie before any other, if that call never returns."""
@@ -162,6 +183,7 @@ class Diagnosis:
         )
         if found and (found[0].is_certain or not self._failing.get(pc)):
             self._note_mismatch(pc, where, found[0])
+            self._set_affects_call(-1, affects=False)
 
     def _unexcused(self, found: Iterable[Mismatch]) -> list[Mismatch]:
         return [each for each in found if each.register not in self._table.excused]
@@ -224,10 +246,17 @@ class Diagnosis:
         finding = mismatch_at(self._program, pc, where, mismatch)
         self._note(finding.verdict, pc, finding.message, mismatch.expected, mismatch.found)
 
-    def _note(self, verdict: Verdict, pc: int, message: str, *values: str) -> None:
+    def _note(
+        self,
+        verdict: Verdict,
+        pc: int,
+        message: str,
+        expected: str | None = None,
+        found: str | None = None,
+    ) -> None:
         entry, text = self._entry(pc), self._program.instruction_at(pc).text
         verdict = "unknown" if self._guess else verdict
-        finding = Finding(verdict, pc - entry.start, self._guess + message, text, *values)
+        finding = Finding(verdict, pc - entry.start, self._guess + message, text, expected, found)
         self.findings.append((entry.index, finding))
 
 

@@ -16,7 +16,8 @@ class Finding:
     """One place that is wrong, or that could not be checked.
 
     `message` says it all. For a wrong rule, `expected` is where the caller's value really is before
-    `instruction` runs, and `found` is where the table says that it is.
+    `instruction` runs, and `found` is where the table says that it is. Unless it `affects_call`, it
+    harms only a profiler, a debugger or a signal that stops there, and no exception.
     """
 
     verdict: Verdict
@@ -25,6 +26,7 @@ class Finding:
     instruction: str | None = None
     expected: str | None = None
     found: str | None = None
+    affects_call: bool = field(default=True, compare=False)
 
     def __str__(self) -> str:
         return f"offset {self.offset:#x}: {self.message}"

@@ -1,18 +1,20 @@
 """Compares rules with the analysis of their code."""
 
-from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
 from functools import lru_cache
 
 from jitunwind._analysis.assumptions import analyses, entry_states, setting_for
 from jitunwind._analysis.compare import Mismatch, mismatches
 from jitunwind._analysis.cover import reach
+from jitunwind._analysis.machine import after_call
 from jitunwind._analysis.paths import Paths, Setting
+from jitunwind._analysis.program import Program
 from jitunwind._analysis.rules import ends_backtraces, states_to_unwind
-from jitunwind._analysis.state import State
+from jitunwind._analysis.state import State, entered_under, entry_state
 from jitunwind._analysis.values import Signed
 from jitunwind._errors import UnwindError
-from jitunwind._rules import Rule, Rules
+from jitunwind._rules import LEAF, Rule, Rules
 from jitunwind._rules.premises import Premises
 from jitunwind._verify.report import Finding, Report, doubted, first_few, mismatch_at, report_of
 
@@ -30,36 +32,94 @@ def verify_rules(code: bytes, rules: Rules, premises: Premises) -> Report:
     return _report(setting, entries, rules)
 
 
-def _report(setting: Setting, entries: dict[int, State], rules: Rules) -> Report:
+def verify_function(
+    program: Program, start: int, rules: Rules, *, is_called: bool, calls_only: bool
+) -> Report:
+    """For one function of a file, in a program that `works`. Offsets count from its start.
+
+    Its rules tell its convention. One that is not known to be called may start inside a frame.
+    """
+    arch, extent = rules._arch, range(start, start + rules.length)
+    code, first = program.read(start, rules.length), rules.at(0)
+    flows = {arch.lift(raw).flow for raw in arch.each_instruction(code)}
+    is_outermost = all(rule.saved.get(arch.link, 0) is None for _, rule in rules)
+    if (calls_only and "call" not in flows) or (is_outermost and "return" not in flows):
+        return report_of([])
+    listed = {name for _, rule in rules for name, place in rule.saved.items() if place is not None}
+    program = copy(program)
+    program.arch = Premises(arch.preserved | listed).convention(arch)
+    setting = Setting(program, lambda at: extent if at in extent else None, local_calls="inline")
+    is_continued = not is_called and _fault(entry_state(program.arch), first)
+    state = entered_under(program.arch, first if is_continued else LEAF)
+    report = _report(setting, {start: state}, rules, calls_only=calls_only)
+    if is_continued and report:
+        cause = "this code starts inside a frame, and what leads to it is not checked"
+        return report_of([Finding("unknown", 0, cause)])
+    return report
+
+
+def _report(
+    setting: Setting, entries: dict[int, State], rules: Rules, *, calls_only: bool = False
+) -> Report:
     """Proved if the rules fit any analysis of the code. A careful one says why they do not."""
-    findings: list[Finding] = []
+    start, findings, walk = min(entries), list[Finding](), None
+    setting.may_start_in = lambda pc, state: not _fault(state, rules.at(pc - start))
+
+    def judge(walk: Paths) -> list[Finding]:
+        return _findings(walk, start, rules, calls_only)
+
     try:
         for analysis in analyses(setting, entries):
-            if not (found := [*_findings(analysis.whole, rules)]):
-                return report_of([], analysis.unreached(range(rules.length)))
+            if not (found := judge(analysis.whole)):
+                gaps = analysis.unreached(range(start, start + rules.length))
+                return report_of([], [range(gap.start - start, gap.stop - start) for gap in gaps])
             if analysis.whole.setting.careful and not findings:
                 guessed = [doubted(each, "in code that no branch leads to") for each in found]
-                findings = [*_findings(analysis.reached, rules)] or guessed
+                findings = judge(walk := analysis.reached) or guessed
     except UnwindError as refusal:
-        walk, _ = reach(replace(setting, careful=True), entries)
-        findings = [*_findings(walk, rules)]
-        if all(each.offset != refusal.offset for each in findings):
-            findings.append(Finding("unknown", refusal.offset or 0, refusal.cause))
+        findings = judge(walk := reach(replace(setting, careful=True), entries)[0])
+        offset = (refusal.offset or start) - start
+        if all(each.offset != offset for each in findings):
+            findings.append(Finding("unknown", offset, refusal.cause))
+    calls = _calls_before_pads(walk, start, rules) if walk and not setting.no_return else None
+    if calls and _report(replace(setting, no_return=calls), entries, rules, calls_only=calls_only):
+        findings = [doubted(each, "if every call returns") for each in findings]
     return report_of(first_few(findings))
 
 
-def _findings(walk: Paths, rules: Rules) -> Iterator[Finding]:
+def _calls_before_pads(walk: Paths, start: int, rules: Rules) -> set[int]:
+    """Those after which the rules give another frame, as if they never returned."""
+    calls = set()
+    for pc in walk.calls:
+        state = after_call(walk.states[pc]).frame
+        after = pc - start + walk.setting.program.instruction_at(pc).size
+        is_right = not _fault(state, rules.at(pc - start))
+        if is_right and after < rules.length and _fault(state, rules.at(after)):
+            calls.add(pc)
+    return calls
+
+
+def _findings(walk: Paths, start: int, rules: Rules, calls_only: bool) -> list[Finding]:
     """One for each run of instructions that fail for the same register."""
-    program, failing = walk.setting.program, None
-    for pc, state in sorted(states_to_unwind(walk).items()):
-        fault = _fault(state.frame, rules.at(pc))
-        if not fault and pc in walk.calls:  # an unwinder looks up the last byte of a call
+    program, findings, failing = walk.setting.program, list[Finding](), None
+    states = states_to_unwind(walk)
+    for pc in sorted(walk.calls if calls_only else states):
+        state, is_call = states[pc].frame, pc in walk.calls
+        fault = _fault(state, rules.at(pc - start))
+        if is_call and not fault:  # an unwinder looks up the last byte of a call
             last = pc + program.instruction_at(pc).size - program.arch.unit
-            fault = _fault(state.frame, rules.at(last))
+            fault = _fault(state, rules.at(last - start))
+        if fault and is_call and isinstance(rules.at(pc - start).saved.get(fault.register), str):
+            # Hand-written code may know which scratch registers its callee leaves alone.
+            before = _fault(walk.states[pc].frame, rules.at(pc - start))
+            fault = before or fault._replace(is_certain=False)
         if fault and failing != (fault.register, fault.is_certain):
-            where = "during this call" if pc in walk.calls else "here"
-            yield mismatch_at(program, pc, where, fault)
+            finding = mismatch_at(program, pc, "during this call" if is_call else "here", fault)
+            findings.append(replace(finding, offset=pc - start, affects_call=is_call))
+        elif fault and is_call and not findings[-1].affects_call:
+            findings[-1] = replace(findings[-1], affects_call=True)
         failing = fault and (fault.register, fault.is_certain)
+    return findings
 
 
 @lru_cache(maxsize=1 << 12)

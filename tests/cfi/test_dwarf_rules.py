@@ -9,28 +9,11 @@ from elftools.dwarf.dwarf_expr import DWARFExprParser
 
 import jitunwind as ju
 from jitunwind import dwarf
-from tests.support.cfi import NAMES, WORD, Reader
+from tests.support.cfi import Reader, names_of, random_rule
 
 ADDRESS = 0x1000
 LEAF = ju.Rule(("sp", 0))
 BODY = ju.Rule(("x29", 32), {"x29": -32, "x30": -24, "x19": -16, "x20": -8})
-
-
-def names_of(arch):
-    return NAMES[arch] | ({30: "x30"} if arch == "arm64" else {})
-
-
-def random_rule(arch, rng, key):
-    registers = [name for name in names_of(arch).values() if name != "sp"]
-    holders = [name for name in registers if name[0] != "d"] + ["d15"] * (arch == "arm64")
-
-    def location():
-        slot = WORD[arch] * rng.choice([-1, -2, -3, -70, -5000, 0, 1, 100])
-        return rng.choice([slot, slot, slot, slot + 2, None, rng.choice(holders)])
-
-    base = rng.choice(["sp", "sp", registers[0], registers[11], rng.choice(registers)])
-    saved = {name: location() for name in rng.sample(registers, rng.randrange(6))}
-    return ju.Rule((base, rng.choice([0, 16, 16, 4096, -32])), saved, rng.choice([key, None]))
 
 
 def rule_read(reader, pc):

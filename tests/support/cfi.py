@@ -10,6 +10,8 @@ from elftools.dwarf.constants import DW_CFA
 from elftools.dwarf.dwarf_expr import DWARFExprParser
 from elftools.dwarf.structs import DWARFStructs
 
+import jitunwind as ju
+
 WORD = {"arm64": 8, "arm": 4}
 # From Arm's "DWARF for the Arm 64-bit Architecture" and "DWARF for the Arm Architecture".
 NAMES = {
@@ -109,3 +111,20 @@ def assembly(section):
     """Source that puts a section into an ELF object."""
     words = ", ".join(str(word) for (word,) in struct.iter_unpack("<I", bytes(section)))
     return f'.section .eh_frame, "a"\n.long {words}\n'
+
+
+def names_of(arch):
+    return NAMES[arch] | ({30: "x30"} if arch == "arm64" else {})
+
+
+def random_rule(arch, rng, key):
+    registers = [name for name in names_of(arch).values() if name != "sp"]
+    holders = [name for name in registers if name[0] != "d"] + ["d15"] * (arch == "arm64")
+
+    def location():
+        slot = WORD[arch] * rng.choice([-1, -2, -3, -70, -5000, 0, 1, 100])
+        return rng.choice([slot, slot, slot, slot + 2, None, rng.choice(holders)])
+
+    base = rng.choice(["sp", "sp", registers[0], registers[11], rng.choice(registers)])
+    saved = {name: location() for name in rng.sample(registers, rng.randrange(6))}
+    return ju.Rule((base, rng.choice([0, 16, 16, 4096, -32])), saved, rng.choice([key, None]))

@@ -119,7 +119,8 @@ def _control(text: Text) -> Instruction | None:
     if mnemonic == "dc":
         return Instruction(whole, 4, effect=Fill(operands[1]))
     if mnemonic in ("smstart", "smstop"):
-        return Instruction(whole, 4, writes=frozenset() if operands == ["za"] else _VECTORS)
+        cleared = frozenset() if operands == ["za"] else _VECTORS  # if the mode changes
+        return Instruction(whole, 4, writes=cleared, reads=cleared)
     if whole in ("hint #39", "pacm"):
         return None  # the next signature also depends on pc, which no rule can say
     if mnemonic in ("svc", "hvc", "smc", "hint") or mnemonic.endswith("1716"):

@@ -1,0 +1,189 @@
+"""Runs call frame instructions, and gives the rule of each row.
+
+https://dwarfstd.org/doc/DWARF5.pdf, section 6.4.2
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from jitunwind._cfi import encoding as dw
+from jitunwind._cfi.cursor import Cursor, UnsupportedError
+from jitunwind._errors import UnwindError
+from jitunwind._isa import Architecture
+from jitunwind._rules import Address, Key, Location, Rule
+from jitunwind._rules.rule import checked_rule
+
+_ADVANCES = {dw.ADVANCE_LOC1: 1, dw.ADVANCE_LOC2: 2, dw.ADVANCE_LOC4: 4}
+_VECTOR_GRANULE = 46  # ARM64's VG, which a function saves for a debugger and need not restore
+
+
+class Factors(NamedTuple):
+    """What a CIE says about the instructions of its FDEs."""
+
+    arch: Architecture
+    code_alignment: int
+    data_alignment: int
+    return_column: int
+    key: Key
+
+
+@dataclass(slots=True)
+class Row:
+    """One row of DWARF's table. A column that is absent still has the caller's value."""
+
+    cfa: Address | None = None
+    columns: dict[int, Location] = field(default_factory=dict)
+    is_signed: bool = False
+
+    def copy(self) -> "Row":
+        return replace(self, columns=self.columns.copy())
+
+
+class Interpreter:
+    """Goes on from the `initial` row, which is that of the CIE."""
+
+    def __init__(self, factors: Factors, initial: Row) -> None:
+        self._factors, self._initial, self.row = factors, initial, initial.copy()
+        self._remembered: list[Row] = []
+
+    def rules(self, instructions: Cursor) -> Iterator[tuple[int, Rule]]:
+        offset = 0
+        for distance in self.run(instructions):
+            yield offset, self._rule()
+            offset += distance
+        yield offset, self._rule()
+
+    def run(self, cursor: Cursor) -> Iterator[int]:
+        """Stops at each advance, with its distance in bytes."""
+        while cursor:
+            opcode = cursor.take(1)
+            kind, operand = opcode[0] & -dw.SMALL_OPERANDS, opcode[0] % dw.SMALL_OPERANDS
+            if kind == dw.ADVANCE_LOC or opcode in _ADVANCES:
+                units = operand if kind else cursor.number(_ADVANCES[opcode])
+                yield units * self._factors.code_alignment
+            elif kind == dw.OFFSET:
+                self._set(operand, self._factored(cursor))
+            elif kind == dw.RESTORE:
+                self._restore(operand)
+            elif opcode != dw.NOP:
+                self._execute(opcode, cursor)
+
+    def _execute(self, opcode: bytes, cursor: Cursor) -> None:
+        row = self.row
+        match opcode:
+            case dw.DEF_CFA:
+                row.cfa = Address(self._name(cursor.leb()), cursor.leb())
+            case dw.DEF_CFA_SF:
+                row.cfa = Address(self._name(cursor.leb()), self._factored(cursor, signed=True))
+            case dw.DEF_CFA_REGISTER:
+                row.cfa = Address(self._name(cursor.leb()), self._cfa().offset)
+            case dw.DEF_CFA_OFFSET:
+                row.cfa = Address(self._cfa().base, cursor.leb())
+            case dw.DEF_CFA_OFFSET_SF:
+                row.cfa = Address(self._cfa().base, self._factored(cursor, signed=True))
+            case dw.DEF_CFA_EXPRESSION:
+                row.cfa = self._expression(cursor)
+            case dw.OFFSET_EXTENDED | dw.OFFSET_EXTENDED_SF:
+                column = cursor.leb()
+                self._set(column, self._factored(cursor, signed=opcode == dw.OFFSET_EXTENDED_SF))
+            case dw.REGISTER:
+                self._set(cursor.leb(), self._name(cursor.leb()))
+            case dw.EXPRESSION:
+                self._set(cursor.leb(), self._expression(cursor))
+            case dw.VAL_EXPRESSION:
+                column, (holder, offset) = cursor.leb(), self._expression(cursor)
+                if offset or not isinstance(holder, str):
+                    raise UnsupportedError("it computes the value of a register")
+                self._set(column, holder)
+            case dw.UNDEFINED:
+                self._set(cursor.leb(), None)
+            case dw.SAME_VALUE:
+                row.columns.pop(cursor.leb(), None)
+            case dw.RESTORE_EXTENDED:
+                self._restore(cursor.leb())
+            case dw.REMEMBER_STATE:
+                self._remembered.append(row.copy())
+            case dw.RESTORE_STATE if self._remembered:
+                self.row = self._remembered.pop()
+            case dw.RESTORE_STATE:
+                raise UnwindError("it restores a state that it has not remembered")
+            case dw.NEGATE_RA_STATE if self._factors.arch.signs:
+                row.is_signed = not row.is_signed
+            case dw.GNU_ARGS_SIZE:
+                cursor.leb()
+            case _:
+                raise UnsupportedError(f"it has the call frame instruction {opcode[0]:#04x}")
+
+    def _factored(self, cursor: Cursor, *, signed: bool = False) -> int:
+        return cursor.leb(signed=signed) * self._factors.data_alignment
+
+    def _cfa(self) -> Address:
+        if self.row.cfa is None:
+            raise UnwindError("it does not say where the caller's sp is")
+        return self.row.cfa
+
+    def _name(self, column: int) -> str:
+        if (name := _names(self._factors.arch).get(column)) is None:
+            raise UnsupportedError(f"it uses DWARF's register {column}")
+        return name
+
+    def _set(self, column: int, location: Location) -> None:
+        if column != _VECTOR_GRANULE:
+            if "sp" in (self._name(column), location):
+                raise UnsupportedError("it treats sp as a register that can be saved")
+            self.row.columns[column] = location
+
+    def _restore(self, column: int) -> None:
+        self.row.columns.pop(column, None)
+        if column in self._initial.columns:
+            self.row.columns[column] = self._initial.columns[column]
+
+    def _expression(self, cursor: Cursor) -> Address:
+        """A register and an offset, or the word that is stored there and an offset."""
+        expression = cursor.part(cursor.leb())
+        first = expression.take(1)
+        column = expression.leb() if first == dw.BREGX else first[0] - dw.BREG0
+        if first == dw.BREGX or 0 <= column < dw.SHORT_BREGS:
+            address = Address(self._name(column), expression.leb(signed=True))
+            if not expression:
+                return address
+            if expression.take(1) == dw.DEREF and (offset := _addend(expression)) is not None:
+                return Address(address, offset)
+        raise UnsupportedError("it has an expression that no rule can say, such as one for SVE")
+
+    def _rule(self) -> Rule:
+        row, factors = self.row, self._factors
+        self._name(factors.return_column)
+        return _rule_of(factors, self._cfa(), tuple(sorted(row.columns.items())), row.is_signed)
+
+
+def _addend(expression: Cursor) -> int | None:
+    """What the rest of an expression adds, if that is all it does."""
+    if not expression:
+        return 0
+    operation = expression.take(1)
+    if operation not in (dw.CONSTS, dw.PLUS_UCONST):
+        return None
+    value = expression.leb(signed=operation == dw.CONSTS)
+    return value if expression.rest() == dw.PLUS * (operation == dw.CONSTS) else None
+
+
+@cache
+def _names(arch: Architecture) -> dict[int, str]:
+    return {column: name for name, column in arch.dwarf_columns.items()}
+
+
+@lru_cache(maxsize=1 << 12)
+def _rule_of(
+    factors: Factors, cfa: Address, columns: tuple[tuple[int, Location], ...], is_signed: bool
+) -> Rule:
+    arch, saved = factors.arch, dict[str, Location]()
+    for column, location in columns:
+        if isinstance(location, Address) and location.base == cfa.base:
+            location = location.offset - cfa.offset
+        saved[_names(arch)[column]] = location
+    holder = _names(arch)[factors.return_column]
+    saved[arch.link] = saved.pop(holder, holder)
+    return checked_rule(arch, Rule(cfa, saved, factors.key if is_signed else None), "a row")
