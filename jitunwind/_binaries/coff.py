@@ -14,16 +14,9 @@ from typing import Any, NamedTuple
 
 from jitunwind._analysis.program import Program, Segment
 from jitunwind._binaries import machines
+from jitunwind._binaries.binary import Binary, Place, UnwindEntry
 from jitunwind._binaries.contents import Contents
-from jitunwind._binaries.pdata import (
-    ENTRY_SIZE,
-    Binary,
-    EntryReader,
-    Handler,
-    PdataEntry,
-    Place,
-    cut_short,
-)
+from jitunwind._binaries.pdata import ENTRY_SIZE, EntryReader, Handler, cut_short
 from jitunwind._binaries.relocations import ADDENDS, MOV32T
 from jitunwind._binaries.symbols import Symbol, SymbolTable, by_address
 from jitunwind._errors import UnwindError
@@ -159,15 +152,15 @@ class _Object:
                 address = self._address(symbol, addend)
                 yield section.address + offset, Handler(name, address and address % (1 << 32))
 
-    def entries(self) -> Iterator[PdataEntry]:
+    def entries(self) -> Iterator[UnwindEntry]:
         for section in self.sections.values():
             if section.name.partition("$")[0] == ".pdata":
                 for offset in range(0, len(section.data) - ENTRY_SIZE + 1, ENTRY_SIZE):
                     yield self._entry(section, offset)
                 yield from cut_short(section.data)
 
-    def _entry(self, table: _ObjectSection, at: int) -> PdataEntry:
-        entry = PdataEntry(None, table.word(at + 4))
+    def _entry(self, table: _ObjectSection, at: int) -> UnwindEntry:
+        entry = UnwindEntry(None, table.word(at + 4))
         try:
             section, offset = self._follow(table, at, "code")
             offset &= ~self.machine.arch.thumb_bit

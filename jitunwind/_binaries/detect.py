@@ -1,9 +1,9 @@
 """Tells a PE image from a COFF object, and says what any other file is."""
 
 from jitunwind._binaries import machines
+from jitunwind._binaries.binary import Binary
 from jitunwind._binaries.coff import EXTENDED_HEADER, read_object
 from jitunwind._binaries.contents import Contents
-from jitunwind._binaries.pdata import Binary
 from jitunwind._binaries.pe import read_image
 from jitunwind._errors import UnwindError
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from jitunwind._binaries.pdata import Binary, PdataEntry
+from jitunwind._binaries.binary import Binary, UnwindEntry
 from jitunwind._errors import UnwindError
 from jitunwind._isa import ARM64
 from jitunwind.gcinfo._decode import Decoder
@@ -106,7 +106,7 @@ class GcTables:
         if self._native_aot:
             self._managed = self._managed_code([method for method, _ in methods])
 
-    def find(self, entry: PdataEntry) -> GcLookup:
+    def find(self, entry: UnwindEntry) -> GcLookup:
         trailer = None if entry.problem or entry.start is None else self._trailers.get(entry.start)
         if trailer is None or trailer.start not in self._managed:
             return GcLookup("other")

@@ -7,11 +7,11 @@ https://learn.microsoft.com/cpp/build/arm64-exception-handling#pdata-records
 
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
 from jitunwind._analysis.program import Program
+from jitunwind._binaries.binary import UnwindEntry
 from jitunwind._binaries.contents import Contents
 from jitunwind._errors import UnwindError
 from jitunwind._isa import fields
@@ -23,36 +23,6 @@ ENTRY_SIZE = 8
 _RESERVED_FLAG = 3
 
 
-class Place(NamedTuple):
-    """Where something lies in an object file, whose addresses are made up."""
-
-    section: str
-    number: int  # from 1; names repeat among COMDAT sections
-    offset: int
-
-
-@dataclass(slots=True)
-class PdataEntry:
-    """One `.pdata` entry, filled in as far as it could be read.
-
-    An entry without a `problem` has a block, a record and an index.
-    """
-
-    start: int | None  # without the Thumb bit; None if the entry does not say
-    word: int = 0  # the packed word, or the address of the .xdata
-    problem: str | None = None
-    names: Sequence[str] = ()
-    place: Place | None = None
-    block: Block | None = None
-    record: Record | None = None
-    index: int | None = None  # in the binary's blocks
-    handler_name: str | None = None
-
-    @property
-    def name(self) -> str | None:
-        return self.names[0] if self.names else None
-
-
 class Handler(NamedTuple):
     """What a linker would put into the handler's word of an `.xdata`."""
 
@@ -60,26 +30,11 @@ class Handler(NamedTuple):
     address: int | None
 
 
-@dataclass(frozen=True, slots=True)
-class Binary:
-    """An image or an object. Its blocks ascend."""
-
-    format: str
-    machine: str
-    program: Program
-    blocks: Sequence[Block]
-    entries: Sequence[PdataEntry]
-    names: Mapping[int, Sequence[str]]  # by address, the best name first
-    image_base: int = 0
-    warnings: Sequence[str] = ()
-    clr_header: int = 0  # its address, in a .NET assembly
-
-
-def cut_short(table: bytes) -> list[PdataEntry]:
+def cut_short(table: bytes) -> list[UnwindEntry]:
     """One bad entry for the bytes that follow a table's last whole one."""
     rest = len(table) % ENTRY_SIZE
     problem = f"the table ends with {rest} bytes, but an entry takes {ENTRY_SIZE}"
-    return [PdataEntry(None, problem=problem)] if rest else []
+    return [UnwindEntry(None, problem=problem)] if rest else []
 
 
 class EntryReader:
@@ -95,8 +50,8 @@ class EntryReader:
         self._contents, self._program, self._arch = contents, program, program.arch
         self._names, self._handlers = names, handlers
 
-    def read(self, entries: Iterable[PdataEntry]) -> list[Block]:
-        placed: list[tuple[PdataEntry, Block]] = []
+    def read(self, entries: Iterable[UnwindEntry]) -> list[Block]:
+        placed: list[tuple[UnwindEntry, Block]] = []
         for entry in entries:
             if entry.start is None:
                 continue
@@ -124,7 +79,7 @@ class EntryReader:
                 )
         return blocks
 
-    def _fill(self, entry: PdataEntry, start: int) -> None:
+    def _fill(self, entry: UnwindEntry, start: int) -> None:
         try:
             entry.block = self._block(entry, start)
             entry.record = decoded(self._arch, entry.block.packed, entry.block.xdata)
@@ -136,7 +91,7 @@ class EntryReader:
         if entry.record and entry.record.handler and entry.handler_name is None:
             entry.handler_name = next(iter(self._names.get(entry.record.handler, ())), None)
 
-    def _block(self, entry: PdataEntry, start: int) -> Block:
+    def _block(self, entry: UnwindEntry, start: int) -> Block:
         arch, word = self._arch, entry.word
         if start % arch.unit:
             raise UnwindError(f"the start {start:#x} is not a multiple of {arch.unit}")

@@ -15,8 +15,9 @@ import pefile
 
 from jitunwind._analysis.program import Program, Segment
 from jitunwind._binaries import machines
+from jitunwind._binaries.binary import Binary, UnwindEntry
 from jitunwind._binaries.contents import Contents
-from jitunwind._binaries.pdata import ENTRY_SIZE, Binary, EntryReader, PdataEntry, cut_short
+from jitunwind._binaries.pdata import ENTRY_SIZE, EntryReader, cut_short
 from jitunwind._binaries.symbols import SymbolTable, by_address
 from jitunwind._errors import UnwindError
 from jitunwind._isa import ARM64, Architecture
@@ -50,10 +51,10 @@ def read_image(contents: Contents) -> Binary:
     )
 
 
-def _entry(arch: Architecture, start: int, word: int) -> PdataEntry:
+def _entry(arch: Architecture, start: int, word: int) -> UnwindEntry:
     if arch.thumb_bit & ~start:
-        return PdataEntry(start, word, problem=f"the start {start:#x} lacks the Thumb bit")
-    return PdataEntry(start & ~arch.thumb_bit, word)
+        return UnwindEntry(start, word, problem=f"the start {start:#x} lacks the Thumb bit")
+    return UnwindEntry(start & ~arch.thumb_bit, word)
 
 
 class _Image:

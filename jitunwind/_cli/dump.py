@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 
 from jitunwind._analysis.program import Program, Segment
-from jitunwind._binaries.pdata import PdataEntry
+from jitunwind._binaries.binary import UnwindEntry
 from jitunwind._cli import console, dump_dxil, gc_info, selection
 from jitunwind._dump import Listing, Row, heading, listing, record_lines
 from jitunwind._xdata.block import Block
@@ -61,7 +61,7 @@ def _listing(program: Program, block: Block, record: Record) -> Listing:
     return listing(program.segment_at(block.start) or Segment(0, b""), block, record)
 
 
-def as_text(program: Program, entry: PdataEntry) -> Iterator[str]:
+def as_text(program: Program, entry: UnwindEntry) -> Iterator[str]:
     block, record = entry.block, entry.record
     yield selection.title(entry)
     if block:
@@ -72,7 +72,7 @@ def as_text(program: Program, entry: PdataEntry) -> Iterator[str]:
         yield from record_lines(record, _listing(program, block, record), entry.handler_name)
 
 
-def as_json(program: Program, entry: PdataEntry) -> dict[str, object]:
+def as_json(program: Program, entry: UnwindEntry) -> dict[str, object]:
     block, record = entry.block, entry.record
     xdata = block.xdata if block else None
     result = selection.identity(entry) | {

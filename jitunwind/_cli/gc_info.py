@@ -6,8 +6,8 @@ from dataclasses import asdict
 from itertools import chain, zip_longest
 from typing import NamedTuple
 
+from jitunwind._binaries.binary import Binary
 from jitunwind._binaries.dotnet import GcLookup, GcTables, Runtime, runtime_of
-from jitunwind._binaries.pdata import Binary
 from jitunwind._cli import selection
 from jitunwind._errors import UnwindError
 from jitunwind.gcinfo._dump import header_lines, in_columns, table_lines

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import translate
 
+from jitunwind._binaries.binary import Binary, UnwindEntry
 from jitunwind._binaries.detect import MAX_FILE_SIZE, read_binary
-from jitunwind._binaries.pdata import Binary, PdataEntry
 from jitunwind._cli import console
 from jitunwind._errors import UnwindError
 
@@ -52,7 +52,7 @@ def read(options: argparse.Namespace) -> bytes:
     return console.read(options.file, MAX_FILE_SIZE)
 
 
-def load(data: bytes, options: argparse.Namespace) -> tuple[Binary, Sequence[PdataEntry]]:
+def load(data: bytes, options: argparse.Namespace) -> tuple[Binary, Sequence[UnwindEntry]]:
     """The file, and the entries that any of the filters ask for."""
     path = console.name_of(options.file)
     with as_a_whole(options):
@@ -71,15 +71,15 @@ def load(data: bytes, options: argparse.Namespace) -> tuple[Binary, Sequence[Pda
     return binary, [e for e in binary.entries if any(accepts(e) for accepts in filters.values())]
 
 
-def _is_named(pattern: str, binary: Binary) -> Callable[[PdataEntry], bool]:
+def _is_named(pattern: str, binary: Binary) -> Callable[[UnwindEntry], bool]:
     # Mangled C++ names are full of `?`, so only `*` is special.
     matches = re.compile(translate(re.sub(r"[?[]", r"[\g<0>]", pattern))).match
     starts = {address for address, names in binary.names.items() if any(map(matches, names))}
     return lambda entry: entry.start in starts
 
 
-def _covers(address: int, image_base: int) -> Callable[[PdataEntry], bool]:
-    def accepts(entry: PdataEntry) -> bool:
+def _covers(address: int, image_base: int) -> Callable[[UnwindEntry], bool]:
+    def accepts(entry: UnwindEntry) -> bool:
         return any(
             at == entry.start or (entry.block and entry.block.start <= at < entry.block.end)
             for at in (address, address - image_base)
@@ -88,7 +88,7 @@ def _covers(address: int, image_base: int) -> Callable[[PdataEntry], bool]:
     return accepts
 
 
-def title(entry: PdataEntry) -> str:
+def title(entry: UnwindEntry) -> str:
     """Such as `fib at 0x1040`, or `fib at .text+0x40` in an object."""
     if entry.start is None:
         return "an entry without a start"
@@ -96,7 +96,7 @@ def title(entry: PdataEntry) -> str:
     return f"{entry.name or 'entry'} at {where}"
 
 
-def identity(entry: PdataEntry) -> dict[str, object]:
+def identity(entry: UnwindEntry) -> dict[str, object]:
     return {
         "start": entry.start,
         "end": entry.block and entry.block.end,
@@ -105,7 +105,7 @@ def identity(entry: PdataEntry) -> dict[str, object]:
     }
 
 
-def summary(binary: Binary, chosen: Sequence[PdataEntry]) -> str:
+def summary(binary: Binary, chosen: Sequence[UnwindEntry]) -> str:
     total = len(binary.entries)
     share = "" if len(chosen) == total else f"{len(chosen)} of "
     noun = "entry" if total == 1 else "entries"

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from jitunwind._binaries.pdata import Binary, PdataEntry
+from jitunwind._binaries.binary import Binary, UnwindEntry
 from jitunwind._cli import console, selection, workers
 from jitunwind._verify import verify_table
 from jitunwind._verify.entries import Table
@@ -14,7 +14,7 @@ from jitunwind._verify.report import Finding, Report, report_of
 
 add_arguments = selection.add_arguments
 
-_Group = list[tuple[PdataEntry, Report]]
+_Group = list[tuple[UnwindEntry, Report]]
 
 
 def run(options: argparse.Namespace) -> int:
@@ -34,7 +34,7 @@ def run(options: argparse.Namespace) -> int:
     return 1 if wrong else 0
 
 
-def judge(binary: Binary, entries: Sequence[PdataEntry]) -> dict[str, _Group]:
+def judge(binary: Binary, entries: Sequence[UnwindEntry]) -> dict[str, _Group]:
     sound = {entry.index for entry in entries if entry.index is not None and not entry.problem}
     records = (entry.record for entry in binary.entries if entry.index is not None)
     table = Table(binary.program, binary.blocks, records)
@@ -82,7 +82,7 @@ def _unreached_as_json(group: _Group) -> list[dict[str, object]]:
     ]
 
 
-def _unreached(entry: PdataEntry, report: Report) -> list[dict[str, int]]:
+def _unreached(entry: UnwindEntry, report: Report) -> list[dict[str, int]]:
     """Counted from the entry's start, as the findings are."""
     start = entry.start or 0
     return [{"offset": gap.start - start, "end": gap.stop - start} for gap in report.unreached]
