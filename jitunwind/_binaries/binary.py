@@ -1,10 +1,13 @@
 """What every reader gives: a file's code, its names, and the entries of its unwind table."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from bisect import bisect_right
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import NamedTuple
 
 from jitunwind._analysis.program import Program
+from jitunwind._cfi.reader import FdeEntry
 from jitunwind._xdata.block import Block
 from jitunwind._xdata.record import Record
 
@@ -19,9 +22,9 @@ class Place(NamedTuple):
 
 @dataclass(slots=True)
 class UnwindEntry:
-    """One `.pdata` entry, filled in as far as it could be read.
+    """One entry of `.pdata`, or one FDE, filled in as far as it could be read.
 
-    An entry without a `problem` has a block, a record and an index.
+    An entry without a `problem` has an `fde`, or else a block, a record and an index.
     """
 
     start: int | None  # without the Thumb bit; None if the entry does not say
@@ -33,6 +36,13 @@ class UnwindEntry:
     record: Record | None = None
     index: int | None = None  # in the binary's blocks
     handler_name: str | None = None
+    fde: FdeEntry | None = None
+
+    @property
+    def end(self) -> int | None:
+        if self.fde and self.fde.length and self.start is not None:
+            return self.start + self.fde.length
+        return self.block and self.block.end
 
     @property
     def name(self) -> str | None:
@@ -52,3 +62,15 @@ class Binary:
     image_base: int = 0
     warnings: Sequence[str] = ()
     clr_header: int = 0  # its address, in a .NET assembly
+    has_cfi: bool = False  # its system reads DWARF, and not `.pdata`
+    code: Sequence[range] = ()  # executable bytes that are not marked as data, ascending
+    # Where a symbol with the type of a function starts, and its size, or 0 if none is given.
+    functions: Mapping[int, int] = field(default_factory=dict)
+    exported: Collection[int] = ()  # what other files can refer to: functions, and data too
+    sections: Sequence[tuple[int, Place]] = ()  # of an object: the start of each, ascending
+
+    def place_of(self, address: int) -> Place | None:
+        if not (count := bisect_right(self.sections, address, key=itemgetter(0))):
+            return None
+        start, place = self.sections[count - 1]
+        return place._replace(offset=address - start)
