@@ -38,7 +38,7 @@ def dump(code: bytes, blocks: Rules | Iterable[Block], *, body: bool = False) ->
     With `body`, the instructions that have no code or no new rule are listed too.
     """
     if isinstance(blocks, Rules):
-        return _dump_rules(code_bytes(code), blocks, body)
+        return "\n".join(rule_lines(code_bytes(code), blocks, body=body))
     section, lines = Segment(0, code_bytes(code)), []
     for block in block_list(blocks):
         record = block.decode()
@@ -48,18 +48,18 @@ def dump(code: bytes, blocks: Rules | Iterable[Block], *, body: bool = False) ->
     return "\n".join(lines)
 
 
-def _dump_rules(code: bytes, rules: Rules, body: bool) -> str:
+def rule_lines(code: bytes, rules: Rules, start: int = 0, *, body: bool = False) -> list[str]:
     """Each rule beside the first instruction that it holds before."""
     arch, table = rules._arch, []
     for (offset, rule), end in zip(rules, [*rules._offsets[1:], rules.length], strict=True):
         instructions = arch.each_instruction(code[offset:end])
         raw = next(instructions, b"")
-        table.append((f"{offset:#06x}", arch.lift(raw).text if raw else "", str(rule)))
+        table.append((f"{start + offset:#06x}", arch.lift(raw).text if raw else "", str(rule)))
         for following in instructions if body else ():
             offset, raw = offset + len(raw), following
-            table.append((f"{offset:#06x}", arch.lift(raw).text, ""))
+            table.append((f"{start + offset:#06x}", arch.lift(raw).text, ""))
     widths = _widths(table)
-    return "\n".join([f"rules 0x0..{rules.length:#x}", *(_line(cells, widths) for cells in table)])
+    return [f"rules {start:#x}..{start + rules.length:#x}", *(_line(row, widths) for row in table)]
 
 
 def _bodies(section: Segment, block: Block, record: Record) -> Iterator[list[Row]]:

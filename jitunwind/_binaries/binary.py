@@ -7,6 +7,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from jitunwind._analysis.program import Program
+from jitunwind._cfi.cursor import UnsupportedError
 from jitunwind._cfi.reader import FdeEntry
 from jitunwind._xdata.block import Block
 from jitunwind._xdata.record import Record
@@ -42,7 +43,12 @@ class UnwindEntry:
     def end(self) -> int | None:
         if self.fde and self.fde.length and self.start is not None:
             return self.start + self.fde.length
-        return self.block and self.block.end
+        return self.block.end if self.block else None
+
+    @property
+    def is_unsupported(self) -> bool:
+        """Its problem is ours: it is valid DWARF, which no rule can say."""
+        return bool(self.fde and isinstance(self.fde.problem, UnsupportedError))
 
     @property
     def name(self) -> str | None:
@@ -68,6 +74,7 @@ class Binary:
     functions: Mapping[int, int] = field(default_factory=dict)
     exported: Collection[int] = ()  # what other files can refer to: functions, and data too
     sections: Sequence[tuple[int, Place]] = ()  # of an object: the start of each, ascending
+    member: str | None = None  # its name in an archive
 
     def place_of(self, address: int) -> Place | None:
         if not (count := bisect_right(self.sections, address, key=itemgetter(0))):

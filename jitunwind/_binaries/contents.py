@@ -18,11 +18,13 @@ class Contents:
     megabyte. So every byte that is copied and every code that is decoded is paid for.
     """
 
-    def __init__(self, data: bytes) -> None:
-        self.data = data
+    def __init__(self, data: bytes, archive: "Contents | None" = None) -> None:
+        self.data, self._archive = data, archive
         self._allowance = _WORK_PER_BYTE * len(data) + _WORK_FOR_ANY_FILE
 
     def spend(self, work: int) -> None:
+        if self._archive:
+            self._archive.spend(work)
         self._allowance -= work
         if self._allowance < 0:
             raise UnwindError(

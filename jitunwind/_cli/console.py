@@ -89,9 +89,8 @@ def _write(stream: TextIO | None, lines: Iterable[str]) -> None:
         return
     encoding = stream.encoding or "utf-8"
     try:
-        for line in lines:
-            encoded = printable(line).encode(encoding, "backslashreplace")
-            print(encoded.decode(encoding), file=stream)
+        text = "".join(f"{printable(line)}\n" for line in lines)
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
     except OSError:
         # Python flushes again on exit, and would print that failure.

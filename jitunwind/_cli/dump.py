@@ -1,13 +1,13 @@
-"""Print the unwind info of a PE image or a COFF object, or the debug info of a DXIL shader."""
+"""Print the unwind info in a file, or the debug info of a DXIL shader."""
 
 import argparse
 import json
 from collections.abc import Iterator
 
 from jitunwind._analysis.program import Program, Segment
-from jitunwind._binaries.binary import UnwindEntry
+from jitunwind._binaries.binary import Binary, UnwindEntry
 from jitunwind._cli import console, dump_dxil, gc_info, selection
-from jitunwind._dump import Listing, Row, heading, listing, record_lines
+from jitunwind._dump import Listing, Row, heading, listing, record_lines, rule_lines
 from jitunwind._xdata.block import Block
 from jitunwind._xdata.record import Record
 
@@ -21,62 +21,87 @@ def run(options: argparse.Namespace) -> int:
     data = selection.read(options)
     if dump_dxil.recognises(data):
         return dump_dxil.run(data, options)
-    binary, entries = selection.load(data, options)
-    dotnet = gc_info.load(binary, options)
+    file = selection.load(data, options)
+    lists = selection.chosen([(binary, binary.entries) for binary in file.binaries], options)
+    entries = [(it, entry) for it, kept in zip(file.binaries, lists, strict=True) for entry in kept]
+    first = file.binaries[0]
+    dotnet = gc_info.load(first, options)
     # Nothing is printed until the bar is gone, since both may go to one terminal.
     lines: list[str] = []
     bad = 0
     with console.progress(len(entries)) as advance:
-        for entry in entries:
+        for binary, entry in entries:
             found = dotnet.tables.find(entry) if dotnet and not entry.problem else None
-            bad += bool(entry.problem or (found and found.problem))
+            bad += bool((entry.problem and not entry.is_unsupported) or (found and found.problem))
             if options.json:
                 extra = {"gc": found and gc_info.as_json(found)} if dotnet else {}
-                lines.append(json.dumps(as_json(binary.program, entry) | extra))
+                lines.append(json.dumps(as_json(binary, entry) | extra))
             else:
-                lines += ["", *as_text(binary.program, entry)]
+                lines += ["", *as_text(binary, entry)]
                 if found:
                     lines += gc_info.as_text(found)
             advance()
     if options.json:
         about: dict[str, object] = {
-            "format": binary.format,
-            "machine": binary.machine,
-            "arch": binary.program.arch.name,
-            "image_base": binary.image_base,
+            "format": file.format,
+            "machine": first.machine,
+            "arch": first.program.arch.name,
+            "image_base": first.image_base,
         }
         if dotnet:
             about |= {"runtime": str(dotnet.runtime), "gc_version": dotnet.version}
         # Entries are kept as text, which takes a fraction of the memory of their dictionaries.
         console.show([f'{json.dumps(about)[:-1]}, "entries": [{", ".join(lines)}]}}'])
     else:
-        summary = selection.summary(binary, entries) + (f", {bad} bad" if bad else "")
+        summary = selection.summary(file, len(entries)) + (f", {bad} bad" if bad else "")
         if dotnet:
             summary += f"; {dotnet.runtime}, GC info version {dotnet.version}"
         console.show([summary, *lines])
-    return 1 if bad else 0
+    return selection.status(file, has_faults=bool(bad))
 
 
 def _listing(program: Program, block: Block, record: Record) -> Listing:
     return listing(program.segment_at(block.start) or Segment(0, b""), block, record)
 
 
-def as_text(program: Program, entry: UnwindEntry) -> Iterator[str]:
-    block, record = entry.block, entry.record
-    yield selection.title(entry)
+def as_text(binary: Binary, entry: UnwindEntry) -> Iterator[str]:
+    program, block, record = binary.program, entry.block, entry.record
+    yield selection.title(binary, entry)
     if block:
         yield heading(block)
     if entry.problem:
-        yield f"  bad record: {entry.problem}"
+        yield f"  {'not read' if entry.is_unsupported else 'bad record'}: {entry.problem}"
     if block and record:
         yield from record_lines(record, _listing(program, block, record), entry.handler_name)
+    if entry.fde and (rules := entry.fde.rules) and entry.start is not None and not entry.problem:
+        yield from rule_lines(program.read(entry.start, rules.length), rules, entry.start)
+    if entry.fde and entry.fde.personality:
+        data = f", data at {entry.fde.lsda:#x}" if entry.fde.lsda else ""
+        yield f"  handler {entry.handler_name or hex(entry.fde.personality)}{data}"
 
 
-def as_json(program: Program, entry: UnwindEntry) -> dict[str, object]:
+def as_json(binary: Binary, entry: UnwindEntry) -> dict[str, object]:
+    result = selection.identity(binary, entry) | {"problem": entry.problem}
+    return result | (_fde_as_json if binary.has_cfi else _block_as_json)(binary.program, entry)
+
+
+def _fde_as_json(program: Program, entry: UnwindEntry) -> dict[str, object]:
+    fde, start = entry.fde, entry.start or 0
+    if not (fde and fde.rules):
+        return {"rules": None, "handler": None}
+    rows = [
+        {"offset": offset, "instruction": program.instruction_at(start + offset).text}
+        | {"caller_sp": rule.caller_sp, "saved": rule.saved, "key": rule.key}
+        for offset, rule in fde.rules
+    ]
+    handler = {"address": fde.personality, "name": entry.handler_name, "lsda": fde.lsda}
+    return {"rules": rows, "handler": handler if fde.personality else None}
+
+
+def _block_as_json(program: Program, entry: UnwindEntry) -> dict[str, object]:
     block, record = entry.block, entry.record
     xdata = block.xdata if block else None
-    result = selection.identity(entry) | {
-        "problem": entry.problem,
+    result: dict[str, object] = {
         "packed": block and block.packed,
         "xdata": xdata and xdata.hex(),
         "xdata_address": entry.word if xdata else None,

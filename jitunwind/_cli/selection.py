@@ -1,20 +1,21 @@
-"""What `dump` and `verify` share: reading a binary, choosing its entries, and naming them."""
+"""What `dump` and `verify` share: reading a file, choosing its entries, and naming them."""
 
 import argparse
 import re
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import translate
 
 from jitunwind._binaries.binary import Binary, UnwindEntry
-from jitunwind._binaries.detect import MAX_FILE_SIZE, read_binary
+from jitunwind._binaries.detect import MAX_FILE_SIZE, File, read_file
 from jitunwind._cli import console
 from jitunwind._errors import UnwindError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", metavar="FILE", help="a PE image or a COFF object; - is standard input"
+        "file", metavar="FILE", help="a PE, COFF or ELF file, or an archive; - is standard input"
     )
     parser.add_argument(
         "--name",
@@ -52,61 +53,102 @@ def read(options: argparse.Namespace) -> bytes:
     return console.read(options.file, MAX_FILE_SIZE)
 
 
-def load(data: bytes, options: argparse.Namespace) -> tuple[Binary, Sequence[UnwindEntry]]:
-    """The file, and the entries that any of the filters ask for."""
+def load(data: bytes, options: argparse.Namespace) -> File:
     path = console.name_of(options.file)
     with as_a_whole(options):
-        binary = read_binary(data)
-    for warning in binary.warnings:
-        console.complain(f"jitunwind: {path}: warning: {warning}")
-
-    filters = {f"is named {name}": _is_named(name, binary) for name in options.name}
-    filters |= {f"covers {at:#x}": _covers(at, binary.image_base) for at in options.address}
-    for wanted, accepts in filters.items():
-        # Otherwise a misspelt name would pass as a file with nothing wrong in it.
-        if not any(map(accepts, binary.entries)):
-            raise console.CannotRunError(f"{path}: no entry {wanted}")
-    if not filters:
-        return binary, binary.entries
-    return binary, [e for e in binary.entries if any(accepts(e) for accepts in filters.values())]
+        file = read_file(data)
+    for failure in file.failures:
+        console.complain(f"jitunwind: {path}: {failure}")
+    for binary in file.binaries:
+        for warning in binary.warnings:
+            console.complain(f"jitunwind: {path}: {_member(binary)}warning: {warning}")
+    return file
 
 
-def _is_named(pattern: str, binary: Binary) -> Callable[[UnwindEntry], bool]:
-    # Mangled C++ names are full of `?`, so only `*` is special.
-    matches = re.compile(translate(re.sub(r"[?[]", r"[\g<0>]", pattern))).match
-    starts = {address for address, names in binary.names.items() if any(map(matches, names))}
-    return lambda entry: entry.start in starts
+def status(file: File, *, has_faults: bool) -> int:
+    """An archive does not pass while one of its members is unread."""
+    return 1 if has_faults else 2 if file.failures else 0
 
 
-def _covers(address: int, image_base: int) -> Callable[[UnwindEntry], bool]:
-    def accepts(entry: UnwindEntry) -> bool:
-        return any(
-            at == entry.start or (entry.block and entry.block.start <= at < entry.block.end)
-            for at in (address, address - image_base)
-        )
+def chosen(
+    lists: Sequence[tuple[Binary, Sequence[UnwindEntry]]], options: argparse.Namespace
+) -> list[Sequence[UnwindEntry]]:
+    """Of each list, the entries that any of the filters ask for."""
+    if not (options.name or options.address):
+        return [entries for _, entries in lists]
+    filters = _Filters(options.name, options.address)
+    kept = [filters.keep(binary, entries) for binary, entries in lists]
+    # Otherwise a misspelt name would pass as a file with nothing wrong in it.
+    for wanted in filters.unmatched():
+        raise console.CannotRunError(f"{console.name_of(options.file)}: no entry {wanted}")
+    return kept
 
-    return accepts
+
+class _Filters:
+    """Names and addresses, which are looked up, since a profiler may bring thousands."""
+
+    def __init__(self, names: list[str], addresses: list[int]) -> None:
+        self._names, self._addresses = dict.fromkeys(names), sorted(set(addresses))
+        # Mangled C++ names are full of `?`, so only `*` is special.
+        self._patterns = {
+            name: re.compile(translate(re.sub(r"[?[]", r"[\g<0>]", name)))
+            for name in names
+            if "*" in name
+        }
+        self._matched: set[str] = set()
+        self._covered: set[tuple[int, int]] = set()  # slices of the addresses
+
+    def keep(self, binary: Binary, entries: Sequence[UnwindEntry]) -> Sequence[UnwindEntry]:
+        return [it for it in entries if self._is_named(it) | self._covers(it, binary.image_base)]
+
+    def _is_named(self, entry: UnwindEntry) -> bool:
+        found = {name for name in entry.names if name in self._names}
+        found |= {text for text, it in self._patterns.items() if any(map(it.match, entry.names))}
+        self._matched |= found
+        return bool(found)
+
+    def _covers(self, entry: UnwindEntry, image_base: int) -> bool:
+        if entry.start is None:
+            return False
+        start, end = entry.start, max(entry.end or 0, entry.start + 1)
+        slices = [
+            (bisect_left(self._addresses, base + start), bisect_left(self._addresses, base + end))
+            for base in {0, image_base}
+        ]
+        self._covered.update(slices)
+        return any(first < stop for first, stop in slices)
+
+    def unmatched(self) -> Iterator[str]:
+        yield from (f"is named {name}" for name in self._names if name not in self._matched)
+        reached = 0
+        for first, stop in sorted({*self._covered, (len(self._addresses),) * 2}):
+            yield from (f"covers {address:#x}" for address in self._addresses[reached:first])
+            reached = max(reached, stop)
 
 
-def title(entry: UnwindEntry) -> str:
+def _member(binary: Binary) -> str:
+    return "" if binary.member is None else f"{binary.member}: "
+
+
+def title(binary: Binary, entry: UnwindEntry) -> str:
     """Such as `fib at 0x1040`, or `fib at .text+0x40` in an object."""
     if entry.start is None:
-        return "an entry without a start"
+        return f"{_member(binary)}an entry without a start"
     where = f"{entry.place.section}+{entry.place.offset:#x}" if entry.place else hex(entry.start)
-    return f"{entry.name or 'entry'} at {where}"
+    return f"{_member(binary)}{entry.name or 'entry'} at {where}"
 
 
-def identity(entry: UnwindEntry) -> dict[str, object]:
+def identity(binary: Binary, entry: UnwindEntry) -> dict[str, object]:
     return {
         "start": entry.start,
-        "end": entry.block and entry.block.end,
+        "end": entry.end,
         "name": entry.name,
         "place": entry.place and entry.place._asdict(),
-    }
+    } | ({} if binary.member is None else {"member": binary.member})
 
 
-def summary(binary: Binary, chosen: Sequence[UnwindEntry]) -> str:
-    total = len(binary.entries)
-    share = "" if len(chosen) == total else f"{len(chosen)} of "
-    noun = "entry" if total == 1 else "entries"
-    return f"{binary.machine} {binary.format}, {share}{total} {noun}"
+def summary(file: File, count: int) -> str:
+    total = sum(len(binary.entries) for binary in file.binaries)
+    machines = " and ".join(dict.fromkeys(binary.machine for binary in file.binaries))
+    share = "" if count == total else f"{count} of "
+    return f"{machines} {file.format}, {share}{total} {'entry' if total == 1 else 'entries'}"

@@ -4,54 +4,56 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from contextlib import contextmanager
-from functools import partial
+from typing import Any, TypeVar
 
-from jitunwind._cli.console import CannotRunError
-from jitunwind._verify import check_function
-from jitunwind._verify.entries import Table
-from jitunwind._verify.function import Outcome
+from jitunwind._cli import console
 
 # Each worker has to fill its own caches, which less code than this would not repay.
 _CODE_PER_WORKER = 1 << 20
 _CHUNKS_PER_WORKER = 32
 _MAX_WORKERS = 61  # Windows can wait for no more
 
-_table: Table  # in a worker
+_Result = TypeVar("_Result")
+_check: Callable[[int], Any]  # in a worker
 
 
-@contextmanager
-def checking(table: Table, starts: list[int]) -> Iterator[Iterator[Outcome]]:
-    """The outcomes of the functions that start with the entries of these indexes, in order."""
-    size = sum(len(entry.extent) for index in starts for entry in table.entries[index].family)
+def each_result(
+    check: Callable[[int], _Result], indexes: list[int], size: int
+) -> Iterator[_Result]:
+    """Of checking the functions at these indexes, in order. They have `size` bytes of code."""
     count = min(_cores(), size // _CODE_PER_WORKER, _MAX_WORKERS)
-    if count < 2 or not (pool := _pool(table, count)):
-        yield map(partial(check_function, table), starts)
-        return
+    pool = _pool(check, count) if count > 1 else None
     try:
-        yield pool.map(_check, starts, chunksize=len(starts) // (_CHUNKS_PER_WORKER * count) + 1)
+        if pool:
+            chunk = len(indexes) // (_CHUNKS_PER_WORKER * count) + 1
+            results = pool.map(_check_in_worker, indexes, chunksize=chunk)
+        with console.progress(len(indexes)) as advance:
+            for result in results if pool else map(check, indexes):
+                yield result
+                advance()
     except (BrokenExecutor, OSError) as error:
-        raise CannotRunError(f"a worker process failed: {error}") from None
+        raise console.CannotRunError(f"a worker process failed: {error}") from None
     finally:
-        pool.shutdown(cancel_futures=True)
+        if pool:
+            pool.shutdown(cancel_futures=True)
 
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _pool(table: Table, count: int) -> ProcessPoolExecutor | None:
+def _pool(check: Callable[[int], Any], count: int) -> ProcessPoolExecutor | None:
     try:
-        return ProcessPoolExecutor(count, initializer=_start_worker, initargs=(table,))
+        return ProcessPoolExecutor(count, initializer=_start_worker, initargs=(check,))
     except (OSError, NotImplementedError):
         return None  # the system has no semaphores, as in some containers
 
 
-def _start_worker(table: Table) -> None:
-    global _table
-    _table = table
+def _start_worker(check: Callable[[int], Any]) -> None:
+    global _check
+    _check = check
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the command stops its workers itself
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
@@ -62,5 +64,5 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _check(index: int) -> Outcome:
-    return check_function(_table, index)
+def _check_in_worker(index: int) -> Any:
+    return _check(index)

@@ -240,7 +240,7 @@ UNREADABLE = {
     "the file is empty": b"",
     "an ELF file": b"\x7fELF\2\1\1" + bytes(57),
     "a Mach-O file": bytes.fromhex("cffaedfe 0c000001"),
-    "an archive": b"!<arch>\n/               0",
+    "for the header of a member": b"!<arch>\n/               0",
     "it is text": b"db 1, 2, 3\n",
     "starts with 01 02 03 04": bytes(range(1, 40)),
     "import library": struct.pack("<4H", 0, 0xFFFF, 0, files.ARM64) + bytes(30),
@@ -315,7 +315,7 @@ def test_entries_that_all_quote_one_long_name():
 
 
 def test_a_fault_of_ours_is_not_blamed_on_the_file(run, monkeypatch):
-    monkeypatch.setattr("jitunwind._cli.verify.verify_table", None)
+    monkeypatch.setattr("jitunwind._cli.verdicts.verify_table", None)
     status, output, errors = run("verify", IMAGE)
     assert (status, output, errors.count("\n")) == (2, "", 1)
     assert errors.startswith("jitunwind: internal error")

@@ -9,7 +9,7 @@ from itertools import pairwise
 import jitunwind as ju
 from jitunwind._binaries import dotnet
 from jitunwind._binaries.detect import read_binary
-from jitunwind._cli import dump, gc_info, verify
+from jitunwind._cli import dump, gc_info, verdicts
 from jitunwind.gcinfo import GcDump, GcInfo
 from tests.support import files, fuzzing_debug, gc_blobs
 
@@ -36,9 +36,9 @@ def reader(data):
     blocks = binary.blocks
     assert all(first.start <= second.start for first, second in pairwise(blocks))
     for entry in binary.entries:
-        assert entry.problem or (entry.record and blocks[entry.index] is entry.block)
-        assert list(dump.as_text(binary.program, entry))
-        json.dumps(dump.as_json(binary.program, entry))
+        assert entry.problem or entry.fde or (entry.record and blocks[entry.index] is entry.block)
+        assert list(dump.as_text(binary, entry))
+        json.dumps(dump.as_json(binary, entry))
     return True
 
 
@@ -47,9 +47,9 @@ def verifier(data):
         binary = read_binary(data)
     except ju.UnwindError:
         return False
-    groups = verify.judge(binary, binary.entries)
-    assert sum(map(len, groups.values())) == len(binary.entries)
-    assert all(report.findings for _, report in groups["wrong"] + groups["unknown"])
+    reports = verdicts.reports_on(binary, binary.entries)
+    assert len(reports) == len(binary.entries)
+    assert all(report or report.findings for report in reports)
     return True
 
 
