@@ -8,13 +8,13 @@ from jitunwind._errors import UnwindError
 MAX_FILE_SIZE = 1 << 26
 
 
-def check_size(content: bytes, place: str) -> None:
+def check_size(content: bytes, place: str | None) -> None:
     if len(content) > MAX_FILE_SIZE:
         raise UnwindError(f"the file is larger than {MAX_FILE_SIZE >> 20} MiB", place=place)
 
 
-def decode(content: bytes, path: str) -> str:
-    check_size(content, f"{path}:1")
+def decode(content: bytes, path: str | None = None) -> str:
+    check_size(content, path and f"{path}:1")
     encoding = json.detect_encoding(content)
     # Comments in a legacy code page do no harm, and strings keep their bytes.
     text = content.decode(encoding, "surrogateescape" if "utf-8" in encoding else "replace")
