@@ -44,6 +44,8 @@ def append(folder: str, table: FunctionTable, functions: Sequence[Function]) -> 
     """Adds the records of all these functions, or of none."""
     path = os.path.join(folder, f"jit-{os.getpid()}.dump")
     try:
+        if path in _dumps and _dumps[path].is_deleted():
+            _dumps.pop(path).close()
         if path not in _dumps:
             _dumps[path] = _Dump(path)
         _dumps[path].append(table, functions)
@@ -75,6 +77,12 @@ class _Dump:
         except PermissionError:
             cause = "perf finds a jitdump only if it is mapped as code, which this folder forbids"
             raise UnwindError(cause, place=path) from None
+
+    def is_deleted(self) -> bool:
+        return not os.fstat(self._file).st_nlink
+
+    def close(self) -> None:
+        os.close(self._file)
 
     def append(self, table: FunctionTable, functions: Sequence[Function]) -> None:
         size = os.fstat(self._file).st_size

@@ -95,6 +95,14 @@ def test_registrations_share_the_file_of_a_folder(arena, dump, monkeypatch):
     assert loads(dump) == [(0, b"a"), (1, b"b")]
 
 
+def test_a_file_that_was_deleted_is_begun_again(arena, dump):
+    arena.add(arena.base, BLOCKS, name="f")
+    host.register(arena, jitdump=dump.parent).close()
+    dump.unlink()
+    host.register(arena, jitdump=dump.parent)
+    assert loads(dump) == [(0, b"f")]
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_writes_its_own_file(arena, dump):
     arena.add(arena.base, BLOCKS, name="parent")
