@@ -1,8 +1,10 @@
 """Hands a table to the running process, so that its exceptions and tools cross JIT frames."""
 
+import gc
 import os
 from bisect import bisect_left, insort
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Protocol
 
 from jitunwind._errors import UnwindError
@@ -46,17 +48,17 @@ class Registration:
 
     def update(self) -> None:
         """Tells the process of the functions that were added and removed since the last time."""
-        with _lock:
+        with _undisturbed():
             self._require_open()
             self._backend.update()
 
     def close(self) -> None:
         """Withdraws the table and frees the buffers. Does nothing the second time."""
-        with _lock:
+        with _undisturbed():
             if self._is_open:
-                self._backend.close()
-                self._is_open = False
+                self._is_open = False  # first, since an owner that is freed may close it again
                 del _open[bisect_left(_open, self._table.base, key=_base)]
+                self._backend.close()
 
     def _require_open(self) -> None:
         if not self._is_open:
@@ -91,7 +93,7 @@ def register(
     if system == "Windows" and (personality is not None or lsda is not None):
         raise UnwindError("Windows takes no personality or lsda: give the blocks a handler")
 
-    with _lock:
+    with _undisturbed():
         _check_unclaimed(table)
         backend: _Backend
         if system == "Windows":
@@ -112,6 +114,19 @@ def register(
         registration = Registration(table, backend)
         insort(_open, registration, key=_base)
         return registration
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Keeps out other threads, and finalizers, which would pass this thread's own lock."""
+    with _lock:
+        was_collecting = gc.isenabled()
+        try:
+            gc.disable()
+            yield
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 def _check_unclaimed(table: FunctionTable) -> None:

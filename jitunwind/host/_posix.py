@@ -42,7 +42,7 @@ class FrameTable:
         table._journals[self] = self._changed
         try:
             self.update()
-        except Exception:
+        except BaseException:
             self.close()
             raise
 
@@ -55,9 +55,9 @@ class FrameTable:
             _jitdump.append(self._jitdump, self._table, added)
         if self._perf_map:
             _perf.append(added)
-        lost = self._replace(
-            [self._functions[at] for at in changed if at in self._functions], added
-        )
+        # This keeps their owners to the end, since an owner's finalizer may change the table.
+        removed = [self._functions[at] for at in changed if at in self._functions]
+        lost = self._replace(removed, added)
         self._changed.difference_update(changed)
         if lost:
             self._replace(lost, [])
@@ -67,7 +67,8 @@ class FrameTable:
             raise UnwindError(f"{cause}; {hint}", place=f"function at {lost[0].address:#x}")
 
     def close(self) -> None:
-        self._replace([self._functions[at] for at in sorted(self._functions)], [])
+        removed = [self._functions[at] for at in sorted(self._functions)]
+        self._replace(removed, [])
         self._release_arena()
         del self._table._journals[self]
 

@@ -1,9 +1,11 @@
 """A registration in the long run: reused memory, other JITs, forks and many arenas."""
 
 import ctypes
+import gc
 import os
 import signal
 import threading
+import weakref
 from contextlib import contextmanager
 
 import pytest
@@ -149,6 +151,62 @@ def test_a_child_that_is_forked_during_an_update_can_register(table):
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
+
+
+class Module:
+    """Only the garbage collector can free it."""
+
+    def __init__(self):
+        self.globals = vars(self)
+
+
+@pytest.mark.usefixtures("unwinders")
+def test_a_finalizer_may_close_another_registration(table, monkeypatch):
+    below, finds = ju.FunctionTable("arm64", BASE - STRIDE, STRIDE), _libgcc._Calls.finds
+    below.add(below.base, BLOCKS)
+    doomed, registration, litter = host.register(below), host.register(table), []
+
+    def finds_amid_garbage(calls, pc):
+        if not litter:
+            weakref.finalize(Module(), doomed.close)
+            litter.extend([] for _ in range(3 * gc.get_threshold()[0]))
+        return finds(calls, pc)
+
+    monkeypatch.setattr(_libgcc._Calls, "finds", finds_amid_garbage)
+    table.add(BASE, BLOCKS)
+    registration.update()
+    gc.collect()
+    assert (known(below.base), known(BASE)) == (None, BASE)
+
+
+@pytest.mark.parametrize("switch", [gc.disable, gc.enable])
+def test_the_garbage_collector_is_left_as_it_was(table, switch):
+    switch()
+    with host.register(table), pytest.raises(ju.UnwindError, match="overlaps"):
+        host.register(table)
+    assert gc.isenabled() == (switch is gc.enable)
+
+
+def test_an_owner_that_an_update_frees_may_change_the_table(table):
+    table.add(BASE, BLOCKS, owner=lambda: None)
+    weakref.finalize(table.lookup(BASE).owner, table.remove, BASE + STRIDE)
+    registration = host.register(table)
+    table.remove(BASE)
+    table.add(BASE + STRIDE, BLOCKS)
+    registration.update()
+    registration.update()
+    assert (len(table), known(BASE + STRIDE)) == (0, None)
+
+
+def test_an_owner_that_closing_frees_may_close_again(table):
+    table.add(BASE, BLOCKS, owner=lambda: None)
+    registration, neighbour = host.register(table), ju.FunctionTable("arm64", BASE + SIZE, 8)
+    weakref.finalize(table.lookup(BASE).owner, registration.close)
+    host.register(neighbour)
+    table.remove(BASE)
+    registration.close()
+    with pytest.raises(ju.UnwindError, match="still registered"):
+        host.register(neighbour)
 
 
 @pytest.mark.usefixtures("table")
