@@ -55,12 +55,24 @@ def read_object(contents: Contents) -> Binary:
     relocated, probes = dict(file.code_targets()), set(file.references_to("__chkstk"))
     program = Program(arch, sections, relocated=relocated, stack_probes=probes)
     addresses = {number: section.address for number, section in file.sections.items()}
-    names = by_address(file.symbols.names(addresses), arch.thumb_bit)
+    symbols = [(at & ~arch.thumb_bit, each) for at, each in file.symbols.placed(addresses)]
+    names = by_address(((at, each.name) for at, each in symbols), arch.thumb_bit)
     # It is the linker that sorts the table, so an object's entries are never out of order.
     entries = sorted(file.entries(), key=lambda entry: (entry.start is None, entry.start))
     blocks = EntryReader(contents, program, names, dict(file.handlers())).read(entries)
+    stored = sorted((it for it in file.sections.values() if it.data), key=lambda it: it.address)
     return Binary(
-        "object", file.machine.name, program, blocks, entries, names, warnings=file.warnings
+        "object",
+        file.machine.name,
+        program,
+        blocks,
+        entries,
+        names,
+        warnings=file.warnings,
+        code=[range(it.address, it.address + len(it.data)) for it in stored if it.is_code],
+        functions={at: 0 for at, each in symbols if each.is_function},
+        exported={at for at, each in symbols if each.is_external},
+        sections=[(it.address, Place(it.name, it.number, 0)) for it in stored],
     )
 
 

@@ -7,9 +7,9 @@ https://learn.microsoft.com/windows/win32/debug/pe-format
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import pefile
 
@@ -18,14 +18,19 @@ from jitunwind._binaries import machines
 from jitunwind._binaries.binary import Binary, UnwindEntry
 from jitunwind._binaries.contents import Contents
 from jitunwind._binaries.pdata import ENTRY_SIZE, EntryReader, cut_short
-from jitunwind._binaries.symbols import SymbolTable, by_address
+from jitunwind._binaries.symbols import Symbol, SymbolTable, by_address
 from jitunwind._errors import UnwindError
 from jitunwind._isa import ARM64, Architecture
 
 _EXPORTS, _EXCEPTIONS, _LOAD_CONFIG, _DOT_NET = 0, 3, 10, 14
 _SECTION_HEADER_SIZE = 40
 _HYBRID_POINTER = 0xC8  # CHPEMetadataPointer, in the 64-bit load configuration
+_EXECUTABLE = 0x20000000
+_CODE_MAP = 4  # the address and the length of the list of code ranges, in the hybrid metadata
+_RANGE_KIND, _X64_RANGE = 3, 2  # in the low bits of such a range's start
 _EXTRA_TABLE = 0x40  # ExtraRFETable and its size, in the hybrid metadata
+
+_T = TypeVar("_T")
 
 
 def read_image(contents: Contents) -> Binary:
@@ -37,17 +42,35 @@ def read_image(contents: Contents) -> Binary:
     entries = [_entry(machine.arch, *words) for words in struct.iter_unpack("<II", whole)]
     entries += cut_short(table)
 
-    found: list[tuple[int, str]] = []
-    warnings = []
-    for source, reader in [("exports", image.exports), ("symbols", image.symbols)]:
+    warnings: list[str] = []
+
+    def if_readable(what: str, reader: Callable[[], Iterable[_T]]) -> list[_T]:
+        found: list[_T] = []
         try:
             found += reader()
         except UnwindError as error:  # the unwind info does not depend on them
-            warnings.append(f"cannot read the names of its {source}: {error}")
-    names = by_address(found, machine.arch.thumb_bit)
+            warnings.append(f"cannot read the {what}: {error}")
+        return found
+
+    exports = if_readable("names of its exports", image.exports)
+    symbols = if_readable("names of its symbols", image.symbols)
+    code = if_readable("ranges of its ARM code", image.code)
+    thumb_bit = machine.arch.thumb_bit
+    names = by_address([*exports, *((at, each.name) for at, each in symbols)], thumb_bit)
     blocks = EntryReader(contents, program, names, handlers={}).read(entries)
     return Binary(
-        "image", machine.name, program, blocks, entries, names, image.base, warnings, image.clr
+        "image",
+        machine.name,
+        program,
+        blocks,
+        entries,
+        names,
+        image.base,
+        warnings,
+        image.clr,
+        code=sorted(code, key=lambda each: each.start),
+        functions={at & ~thumb_bit: 0 for at, each in symbols if each.is_function},
+        exported={at & ~thumb_bit for at, _ in exports},
     )
 
 
@@ -128,6 +151,22 @@ class _Image:
         pointer = int.from_bytes(config[_HYBRID_POINTER:], "little")
         return pointer - self.base if pointer else None
 
+    def code(self) -> Iterator[range]:
+        """The executable sections. A hybrid image says which parts of them are not for x64."""
+        if metadata := self._hybrid_metadata():
+            address, count = self._array("I", metadata + _CODE_MAP, 2, "the hybrid metadata")
+            words = self._array("I", address, 2 * count, "the code map")
+            pieces = zip(words[::2], words[1::2], strict=True)
+            spans = [(at & ~_RANGE_KIND, n) for at, n in pieces if at & _RANGE_KIND != _X64_RANGE]
+        else:
+            executable = (it for it in self._pe.sections if it.Characteristics & _EXECUTABLE)
+            spans = [(it.VirtualAddress, it.SizeOfRawData) for it in executable]
+        for start, size in spans:
+            if section := self._memory.segment_at(start):
+                end = min(start + size, section.address + len(section.data))
+                self._contents.spend(end - start)
+                yield range(start, end)
+
     def exports(self) -> Iterator[tuple[int, str]]:
         address, _ = self._directory(_EXPORTS)
         if not address:
@@ -147,13 +186,13 @@ class _Image:
         data = self.take(address, count * struct.calcsize(kind), what)
         return struct.unpack(f"<{count}{kind}", data)
 
-    def symbols(self) -> Iterator[tuple[int, str]]:
+    def symbols(self) -> Iterator[tuple[int, Symbol]]:
         """MinGW's linkers keep the symbol table."""
         header = self._pe.FILE_HEADER
         table = SymbolTable(self._contents, header.PointerToSymbolTable, header.NumberOfSymbols)
         # pefile sorts the sections by address, but symbols count them in the file's order.
         sections = sorted(self._pe.sections, key=lambda section: section.get_file_offset())
-        return table.names({n: each.VirtualAddress for n, each in enumerate(sections, 1)})
+        return table.placed({n: each.VirtualAddress for n, each in enumerate(sections, 1)})
 
 
 def _parse_headers(contents: Contents) -> Any:

@@ -22,6 +22,8 @@ class Symbol(NamedTuple):
     section: int  # from 1; 0 if it lies in no section of this file
     offset: int
     rank: int | None  # among the names of one address the lowest is best; None for no name
+    is_function: bool
+    is_external: bool
 
 
 class SymbolTable:
@@ -41,12 +43,12 @@ class SymbolTable:
     def string(self, offset: int) -> str:
         return self._contents.name(self._strings, offset)
 
-    def names(self, section_addresses: Mapping[int, int]) -> Iterator[tuple[int, str]]:
-        """The address and name of each function or label, the best names first."""
+    def placed(self, section_addresses: Mapping[int, int]) -> Iterator[tuple[int, Symbol]]:
+        """Each function or label with its address, the best names first."""
         named = (each for each in self.by_index.values() if each.rank is not None and each.name)
         for symbol in sorted(named, key=lambda symbol: symbol.rank or 0):
             if symbol.section in section_addresses:
-                yield section_addresses[symbol.section] + symbol.offset, symbol.name
+                yield section_addresses[symbol.section] + symbol.offset, symbol
 
     def _read(self, table: bytes) -> Iterator[tuple[int, Symbol]]:
         following = 0
@@ -60,8 +62,11 @@ class SymbolTable:
             else:
                 name = self._contents.name(raw_name)
             defined = section > 0 and (self._layout is _BIG or section <= _LAST_CLASSIC_SECTION)
-            rank = _rank(kind, storage, auxiliaries)
-            yield index, Symbol(name, section if defined else 0, offset, rank)
+            rank, traits = (
+                _rank(kind, storage, auxiliaries),
+                (kind == _FUNCTION, storage == _EXTERNAL),
+            )
+            yield index, Symbol(name, section if defined else 0, offset, rank, *traits)
 
 
 def _rank(kind: int, storage: int, auxiliaries: int) -> int | None:

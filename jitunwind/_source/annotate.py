@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from jitunwind._asm.syntax import Statement
@@ -12,10 +12,13 @@ from jitunwind._source.function import Function
 from jitunwind._source.line_table import POOLS, LineTable
 from jitunwind._source.reader import Origin, Source
 from jitunwind._source.seh import directive_for
+from jitunwind._xdata.block import Block
 from jitunwind._xdata.codes import extent
 from jitunwind._xdata.record import Epilog
 
 Side = Literal["before", "after"]
+
+NO_REGIONS = ".seh_ directives cannot start a region"
 
 _INDENT = "    "
 _ONLY_A_COMMENT = re.compile(r"[\s;]*(?:/\*(?:(?!\*/).)*\*/\s*)*(?:(?://|@).*)?")
@@ -53,7 +56,7 @@ _DIALECTS = {
 }
 
 
-class _Directive(NamedTuple):
+class Directive(NamedTuple):
     """A `.seh_*` directive to be written, and where in the function it belongs."""
 
     text: str
@@ -107,44 +110,49 @@ def annotate_raw(function: Function) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _directives(function: Function, name: str | None) -> list[_Directive]:
-    """In the order in which they are written. With a name, .seh_proc and .seh_endproc too."""
-    # This layout shortens no code, so each still names what its own instruction does.
-    no_regions = ".seh_ directives cannot start a region"
-    blocks = function.encode(layout="coreclr", max_fragment=None, no_regions=no_regions)
-    whole, prolog = range(len(function.code)), blocks[0].decode().prolog
-    if len(blocks) > 1 and not _DIALECTS[function.arch].splits_functions:
-        cause = "this function needs several fragments, and llvm-mc cannot split Thumb code"
-        raise UnwindError(cause, place=function.place)
-    directives = [_Directive(f".seh_proc {name}", 0, "before", whole)] if name else []
+def _directives(function: Function, name: str | None) -> list[Directive]:
+    blocks = function.encode(layout="coreclr", max_fragment=None, no_regions=NO_REGIONS)
     with function.blamed():
-        at = 0
-        for code in prolog:
-            at += code.opsize
-            directives.append(_Directive(directive_for(function.arch, code), at, "after"))
-        side: Side = "after" if prolog else "before"
-        directives.append(_Directive(".seh_endprologue", at, side, range(at) or whole))
-        for block in blocks:
-            for epilog in block.decode().epilogs:
-                directives += _of_epilog(function.arch, block.start + epilog.start, epilog)
+        return seh_directives(blocks, name)
+
+
+def seh_directives(blocks: Sequence[Block], name: str | None) -> list[Directive]:
+    """In the order in which they are written. With a name, .seh_proc and .seh_endproc too.
+
+    The blocks have the `coreclr` layout, in which each code names what its own instruction does.
+    """
+    arch, whole, prolog = blocks[0].arch, range(blocks[-1].end), blocks[0].decode().prolog
+    if len(blocks) > 1 and not _DIALECTS[arch].splits_functions:
+        cause = "this function needs several fragments, and llvm-mc cannot split Thumb code"
+        raise UnwindError(cause)
+    directives = [Directive(f".seh_proc {name}", 0, "before", whole)] if name else []
+    at = 0
+    for code in prolog:
+        at += code.opsize
+        directives.append(Directive(directive_for(arch, code), at, "after"))
+    side: Side = "after" if prolog else "before"
+    directives.append(Directive(".seh_endprologue", at, side, range(at) or whole))
+    for block in blocks:
+        for epilog in block.decode().epilogs:
+            directives += _of_epilog(arch, block.start + epilog.start, epilog)
     if name:
-        directives.append(_Directive(".seh_endproc", len(whole), "after", whole))
+        directives.append(Directive(".seh_endproc", len(whole), "after", whole))
     return directives
 
 
-def _of_epilog(arch: str, at: int, epilog: Epilog) -> Iterator[_Directive]:
+def _of_epilog(arch: str, at: int, epilog: Epilog) -> Iterator[Directive]:
     # On ARM64 the return comes after the directives, and on Thumb among them.
     codes = epilog.codes[:-1] if epilog.codes[-1].name == "end" else epilog.codes
     span = range(at, at + extent(codes))
     condition = f"_cond {epilog.condition}" if epilog.condition else ""
-    yield _Directive(f".seh_startepilogue{condition}", at, "before", span)
+    yield Directive(f".seh_startepilogue{condition}", at, "before", span)
     for code in codes:
         at += code.opsize
-        yield _Directive(directive_for(arch, code), at, "after")
-    yield _Directive(".seh_endepilogue", at, "after" if codes else "before", span)
+        yield Directive(directive_for(arch, code), at, "after")
+    yield Directive(".seh_endepilogue", at, "after" if codes else "before", span)
 
 
-def _anchor(function: Function, lines: LineTable, directive: _Directive) -> Statement:
+def _anchor(function: Function, lines: LineTable, directive: Directive) -> Statement:
     """The statement that a directive is written beside."""
     is_after = directive.side == "after"
     offset = function.offset + directive.offset
