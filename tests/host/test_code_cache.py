@@ -157,7 +157,7 @@ class Module:
     """Only the garbage collector can free it."""
 
     def __init__(self):
-        self.globals = vars(self)
+        self.itself = self
 
 
 @pytest.mark.usefixtures("unwinders")
