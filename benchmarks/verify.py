@@ -1,4 +1,5 @@
 """What `jitunwind verify` proves of the real binaries, and at what cost beside `llvm-objdump -d`.
+Then the cost of `jitunwind dump` beside `llvm-readobj --unwind`.
 
 Both programs run in turn, and each is given the least CPU time of its runs. That counts the whole
 command, from its start and with all its workers. Memory is that of its largest process.
@@ -46,6 +47,19 @@ def measure(path, environment):
     return verdicts, min(ours), min(theirs)
 
 
+def measure_dump(path, environment):
+    """Our CPU time and the peer's."""
+    commands = (
+        [sys.executable, "-m", "jitunwind", "dump", path],
+        [judges.tool("llvm-readobj-22"), "--unwind", path],
+    )
+    rounds = [
+        [run(command, subprocess.DEVNULL, environment).cpu for command in commands]
+        for _ in range(3 * RUNS)
+    ]
+    return map(min, zip(*rounds, strict=True))
+
+
 def main():
     paths = {producer: judges.cached(f"{producer}.dll") for producer in binaries.PRODUCERS}
     print(ROW.format("", "proved/wrong/unknown", "seconds", "CPU", "objdump", "x objdump", "MB"))
@@ -56,6 +70,9 @@ def main():
             verdicts, ours, peer = measure(path, environment)
             figures = [f"{x:.1f}" for x in (ours.elapsed, ours.cpu, peer.cpu, ours.cpu / peer.cpu)]
             print(ROW.format(producer, verdicts, *figures, f"{ours.megabytes:.0f}"), flush=True)
+        for producer, path in paths.items():
+            ours, peer = measure_dump(path, environment)
+            print(f"dump of {producer}: {ours:.2f} s of CPU, {ours / peer:.1f} x llvm-readobj")
 
 
 if __name__ == "__main__":

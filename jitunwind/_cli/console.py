@@ -34,8 +34,6 @@ def read(path: str, limit: int) -> bytes:
 
 def printable(text: str) -> str:
     """Spell out control characters, so that text from a file cannot drive the terminal."""
-    if text.isprintable():
-        return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
@@ -89,7 +87,7 @@ def _write(stream: TextIO | None, lines: Iterable[str]) -> None:
         return
     encoding = stream.encoding or "utf-8"
     try:
-        text = "".join(f"{printable(line)}\n" for line in lines)
+        text = "\n".join([*(it if it.isprintable() else printable(it) for it in lines), ""])
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
     except OSError:

@@ -6,26 +6,40 @@ from collections.abc import Iterator
 
 from jitunwind._analysis.program import Program, Segment
 from jitunwind._binaries.binary import Binary, UnwindEntry
-from jitunwind._cli import console, dump_dxil, gc_info, selection
-from jitunwind._dump import Listing, Row, heading, listing, record_lines, rule_lines
+from jitunwind._cli import console, selection
+from jitunwind._dump import Part, heading, listing, record_lines, rule_lines
 from jitunwind._xdata.block import Block
 from jitunwind._xdata.record import Record
+
+_DEBUG_INFO = (b"DXBC", b"BC\xc0\xde")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     selection.add_arguments(parser)
-    gc_info.add_arguments(parser)
+    parser.add_argument("--gc", action="store_true", help="also show a .NET image's GC info")
+    parser.add_argument(
+        "--gc-version",
+        type=int,
+        choices=[2, 3, 4],
+        help="read GC info as this version, whatever the image says; implies --gc",
+    )
 
 
 def run(options: argparse.Namespace) -> int:
     data = selection.read(options)
-    if dump_dxil.recognises(data):
+    if data.startswith(_DEBUG_INFO):
+        from jitunwind._cli import dump_dxil  # slow to import
+
         return dump_dxil.run(data, options)
     file = selection.load(data, options)
     lists = selection.chosen([(binary, binary.entries) for binary in file.binaries], options)
     entries = [(it, entry) for it, kept in zip(file.binaries, lists, strict=True) for entry in kept]
     first = file.binaries[0]
-    dotnet = gc_info.load(first, options)
+    dotnet = None
+    if options.gc or options.gc_version:
+        from jitunwind._cli import gc_info  # likewise
+
+        dotnet = gc_info.load(first, options)
     # Nothing is printed until the bar is gone, since both may go to one terminal.
     lines: list[str] = []
     bad = 0
@@ -60,7 +74,7 @@ def run(options: argparse.Namespace) -> int:
     return selection.status(file, has_faults=bool(bad))
 
 
-def _listing(program: Program, block: Block, record: Record) -> Listing:
+def _listing(program: Program, block: Block, record: Record) -> list[Part]:
     return listing(program.segment_at(block.start) or Segment(0, b""), block, record)
 
 
@@ -108,11 +122,11 @@ def _block_as_json(program: Program, entry: UnwindEntry) -> dict[str, object]:
     }
     if not (block and record):
         return result | {"phantom": None, "prolog": None, "epilogs": None, "handler": None}
-    rows = _listing(program, block, record)
+    phantom, prolog, *epilogs = _listing(program, block, record)
     handler = {"address": record.handler, "name": entry.handler_name}
     return result | {
-        "phantom": _codes(rows.phantom, block),
-        "prolog": _codes(rows.prolog, block),
+        "phantom": _codes(phantom, block),
+        "prolog": _codes(prolog, block),
         "epilogs": [
             {
                 "start": epilog.start,
@@ -120,20 +134,20 @@ def _block_as_json(program: Program, entry: UnwindEntry) -> dict[str, object]:
                 "condition": epilog.condition,
                 "codes": _codes(codes, block),
             }
-            for epilog, codes in zip(record.epilogs, rows.epilogs, strict=True)
+            for epilog, codes in zip(record.epilogs, epilogs, strict=True)
         ],
         "handler": None if record.handler is None else handler,
     }
 
 
-def _codes(rows: list[Row], block: Block) -> list[dict[str, object]]:
+def _codes(part: Part, block: Block) -> list[dict[str, object]]:
     return [
         {
-            "offset": None if address is None else address - block.start,
+            "offset": None if offset is None else part.start + offset - block.start,
             "instruction": instruction or None,
             "code": code.raw.hex(),
             "meaning": str(code),
         }
-        for address, instruction, code in rows
+        for offset, instruction, code in part.rows.rows
         if code
     ]

@@ -7,14 +7,9 @@ from collections.abc import Iterable, Iterator
 from jitunwind._cli import console, selection
 from jitunwind._errors import UnwindError
 from jitunwind.debug import Location, dxil
-from jitunwind.debug._dxil.container import BITCODE_MAGIC, CONTAINER_MAGIC
 
 # One long string can be named by any number of nodes.
 _MAX_STRING = 4096
-
-
-def recognises(data: bytes) -> bool:
-    return data.startswith((CONTAINER_MAGIC, BITCODE_MAGIC))
 
 
 def run(data: bytes, options: argparse.Namespace) -> int:

@@ -17,16 +17,6 @@ from jitunwind.gcinfo._model import Table, members
 _WITHOUT = {"funclet": "a funclet shares its method's", "other": "none found, as in native code"}
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--gc", action="store_true", help="also show a .NET image's GC info")
-    parser.add_argument(
-        "--gc-version",
-        type=int,
-        choices=[2, 3, 4],
-        help="read GC info as this version, whatever the image says; implies --gc",
-    )
-
-
 class DotNetImage(NamedTuple):
     """An image's GC info, and the version that it is read as."""
 
@@ -35,10 +25,7 @@ class DotNetImage(NamedTuple):
     version: int
 
 
-def load(binary: Binary, options: argparse.Namespace) -> DotNetImage | None:
-    """None unless the options ask for GC info."""
-    if not (options.gc or options.gc_version):
-        return None
+def load(binary: Binary, options: argparse.Namespace) -> DotNetImage:
     with selection.as_a_whole(options):
         runtime = runtime_of(binary)
         version = options.gc_version or runtime.gc_version
