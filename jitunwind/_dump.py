@@ -6,7 +6,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from jitunwind._analysis.program import Segment, code_bytes
-from jitunwind._isa import Architecture, architecture
+from jitunwind._isa import architecture
 from jitunwind._isa.steps import Code
 from jitunwind._rules import Rules
 from jitunwind._xdata.block import Block, block_list
@@ -14,47 +14,32 @@ from jitunwind._xdata.codes import extent
 from jitunwind._xdata.record import Record
 
 # Most blocks fit these, and so line up with each other. One that does not widens its own.
-_LEAST_WIDTHS = (6, 32, 8)
+_LEAST_ADDRESS_WIDTH, _LEAST_WIDTHS = 6, (32, 8)
+_LONGEST = 4  # bytes of an instruction
 
 
 class Row(NamedTuple):
     """One line of a listing: an instruction, its code, or both."""
 
-    offset: int | None  # in its sequence; None if the code stands for no instruction of this block
+    offset: int | None  # in its part; None if the code stands for no instruction of this block
     instruction: str  # empty if there is none, or if it lies outside the machine code
     code: Code | None  # None in the body
 
 
-class Rows:
-    """Those of one sequence. Functions with the same codes and instructions share them."""
+class Part:
+    """A prolog, an epilog or a piece of the body. Many functions share one."""
 
-    def __init__(self, rows: Iterable[Row]) -> None:
-        self.rows = list(rows)
+    def __init__(self, title: str, rows: Iterable[Row]) -> None:
+        self.title, self.rows = title, list(rows)
         self.offsets = [row.offset for row in self.rows if row.offset is not None]
-        self._cells = [
-            ("", text, code.raw.hex(" ") if code else "", str(code or ""))
+        self.cells = [
+            (text, code.raw.hex(" ") if code else "", str(code or ""))
             for _, text, code in self.rows
         ]
-        self.widths = _widths(self._cells)[1:]
-        self._padded: dict[tuple[int, ...], list[tuple[int | None, str]]] = {}
-
-    def lines(self, start: int, indent: int, widths: tuple[int, ...]) -> list[str]:
-        """Each address takes up `indent` columns."""
-        if widths not in self._padded:
-            lines = (_line(cells, (0, *widths)) for cells in self._cells)
-            self._padded[widths] = list(zip((row.offset for row in self.rows), lines, strict=True))
-        return [
-            ("" if offset is None else f"    {start + offset:#06x}").ljust(indent) + text
-            for offset, text in self._padded[widths]
-        ]
 
 
-class Part(NamedTuple):
-    """A prolog, an epilog or a piece of the body, at its address."""
-
-    title: str
-    start: int
-    rows: Rows
+# Each part of a block, and where it starts in the block.
+Listing = list[tuple[int, Part]]
 
 
 def dump(code: bytes, blocks: Rules | Iterable[Block], *, body: bool = False) -> str:
@@ -71,7 +56,7 @@ def dump(code: bytes, blocks: Rules | Iterable[Block], *, body: bool = False) ->
         if body:
             *before, last = _bodies(section, block, record)
             parts[2:] = [*chain.from_iterable(zip(before, parts[2:], strict=True)), last]
-        lines += [heading(block), *record_lines(record, parts)]
+        lines += [heading(block), *record_lines(block, record, parts)]
     return "\n".join(lines)
 
 
@@ -85,14 +70,12 @@ def rule_lines(code: bytes, rules: Rules, start: int = 0, *, body: bool = False)
         for following in instructions if body else ():
             offset, raw = offset + len(raw), following
             table.append((f"{start + offset:#06x}", arch.lift(raw).text, ""))
-    widths = _widths(table)
-    return [
-        f"rules {start:#x}..{start + rules.length:#x}",
-        *(f"    {_line(row, widths)}" for row in table),
-    ]
+    widths = _widths(table, (_LEAST_ADDRESS_WIDTH, _LEAST_WIDTHS[0]))
+    lines = (f"    {_line(cells, widths)}" for cells in table)
+    return [f"rules {start:#x}..{start + rules.length:#x}", *lines]
 
 
-def _bodies(section: Segment, block: Block, record: Record) -> Iterator[Part]:
+def _bodies(section: Segment, block: Block, record: Record) -> Iterator[tuple[int, Part]]:
     """What lies before each epilog, and after the last. Data is shown as if it were code."""
     arch = architecture(block.arch)
     starts = [extent(record.prolog), *(epilog.end for epilog in record.epilogs)]
@@ -103,46 +86,40 @@ def _bodies(section: Segment, block: Block, record: Record) -> Iterator[Part]:
         for raw in arch.each_instruction(code):
             rows.append(Row(offset, arch.lift(raw).text, None))
             offset += len(raw)
-        yield Part("body", block.start + start, Rows(rows))
+        yield start, Part("body", rows)
 
 
-def listing(section: Segment, block: Block, record: Record) -> list[Part]:
+def listing(section: Segment, block: Block, record: Record) -> Listing:
     """The phantom prolog, the prolog, and each epilog."""
-    arch = architecture(block.arch)
-
-    def part(title: str, start: int, size: int, codes: tuple[Code, ...]) -> Part:
-        at = start - section.address
-        # A Thumb-2 instruction may be longer than its code says.
-        machine_code = section.data[at : at + size + 4 - arch.unit] if at >= 0 else b""
-        return Part(title, start, _beside(arch, codes, machine_code))
-
-    parts = [
-        Part("phantom prolog", block.start, _without_instructions(record.phantom)),
-        part("prolog", block.start, extent(record.prolog), record.prolog),
-    ]
+    name, data, at = block.arch, section.data, block.start - section.address
+    prolog = data[at : at + _LONGEST * len(record.prolog)]
+    parts = [(0, _phantom(record.phantom)), (0, _beside(name, "prolog", record.prolog, prolog))]
     for epilog in record.epilogs:
+        start, codes = at + epilog.start, epilog.codes
         title = f"epilog if {epilog.condition}" if epilog.condition else "epilog"
-        parts.append(part(title, block.start + epilog.start, extent(epilog.codes), epilog.codes))
+        machine_code = data[start : start + _LONGEST * len(codes)] if start >= 0 else b""
+        parts.append((epilog.start, _beside(name, title, codes, machine_code)))
     return parts
 
 
 @lru_cache(maxsize=256)
-def _without_instructions(codes: tuple[Code, ...]) -> Rows:
-    return Rows(Row(None, "", code) for code in codes)
+def _phantom(codes: tuple[Code, ...]) -> Part:
+    return Part("phantom prolog", (Row(None, "", code) for code in codes))
 
 
 @lru_cache(maxsize=4096)
-def _beside(arch: Architecture, codes: tuple[Code, ...], machine_code: bytes) -> Rows:
+def _beside(arch_name: str, title: str, codes: tuple[Code, ...], machine_code: bytes) -> Part:
+    arch = architecture(arch_name)
     rows, offset, is_own = [], 0, True
     for code in codes:
         is_own = is_own and code.step.kind != "end_c"
         if is_own and code.opsize:
-            raw = machine_code[offset : offset + 4]
+            raw = machine_code[offset : offset + _LONGEST]
             rows.append(Row(offset, arch.lift(raw).text if raw else "", code))
             offset += code.opsize
         else:
             rows.append(Row(None, "", code))
-    return Rows(rows)
+    return Part(title, rows)
 
 
 def heading(block: Block) -> str:
@@ -154,26 +131,36 @@ def heading(block: Block) -> str:
     return f"block {block.start:#x}..{block.end:#x}  {form}"
 
 
-def record_lines(record: Record, parts: list[Part], handler_name: str | None = None) -> list[str]:
-    lines: list[str] = []
-    if shown := [part for part in parts if part.rows.rows]:
-        widths = tuple(map(max, _LEAST_WIDTHS[1:], *[part.rows.widths for part in shown]))
-        last = max([start + rows.offsets[-1] for _, start, rows in shown if rows.offsets] or [0])
-        for title, start, rows in shown:
-            lines.append(f"  {title}")
-            lines += rows.lines(start, len(f"    {last:#06x}"), widths)
+def record_lines(
+    block: Block, record: Record, parts: Listing, handler_name: str | None = None
+) -> list[str]:
+    addresses = [block.start + start + offset for start, part in parts for offset in part.offsets]
+    width = len(f"{max(addresses or [0]):#06x}")
+    template = _template(width, *[part for _, part in parts])
+    lines = (template % tuple(addresses)).splitlines()
     if record.handler is not None:
         data = f", data {record.handler_data.hex()}" if record.handler_data else ""
         lines.append(f"  handler {handler_name or hex(record.handler)}{data}")
     return lines
 
 
-def _widths(table: Sequence[Sequence[str]]) -> list[int]:
+@lru_cache(maxsize=4096)
+def _template(address_width: int, *parts: Part) -> str:
+    """The text of these parts, with a blank for each address."""
+    widths, lines = _widths([cells for part in parts for cells in part.cells], _LEAST_WIDTHS), []
+    address, no_address = f"%-#{address_width}.4x", " " * address_width
+    for part in parts:
+        lines += [f"  {part.title}"] if part.rows else []
+        for row, cells in zip(part.rows, part.cells, strict=True):
+            text = _line(cells, widths).replace("%", "%%")
+            lines.append(f"    {no_address if row.offset is None else address}  {text}")
+    return "\n".join(lines)
+
+
+def _widths(table: Sequence[Sequence[str]], least: Sequence[int]) -> list[int]:
     """Of each column but the last."""
-    columns = list(zip(*table, strict=True))[:-1]
-    return [
-        max(least, *map(len, cells)) for least, cells in zip(_LEAST_WIDTHS, columns, strict=False)
-    ]
+    columns = zip(least, zip(*table, strict=True), strict=False)
+    return [max(width, *map(len, cells)) for width, cells in columns]
 
 
 def _line(cells: Sequence[str], widths: Sequence[int]) -> str:

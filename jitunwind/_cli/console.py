@@ -87,7 +87,7 @@ def _write(stream: TextIO | None, lines: Iterable[str]) -> None:
         return
     encoding = stream.encoding or "utf-8"
     try:
-        text = "\n".join([*(it if it.isprintable() else printable(it) for it in lines), ""])
+        text = "\n".join([it if it.isprintable() else printable(it) for it in [*lines, ""]])
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
     except OSError:

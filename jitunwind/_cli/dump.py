@@ -2,12 +2,11 @@
 
 import argparse
 import json
-from collections.abc import Iterator
 
 from jitunwind._analysis.program import Program, Segment
 from jitunwind._binaries.binary import Binary, UnwindEntry
 from jitunwind._cli import console, selection
-from jitunwind._dump import Part, heading, listing, record_lines, rule_lines
+from jitunwind._dump import Listing, Part, heading, listing, record_lines, rule_lines
 from jitunwind._xdata.block import Block
 from jitunwind._xdata.record import Record
 
@@ -74,24 +73,25 @@ def run(options: argparse.Namespace) -> int:
     return selection.status(file, has_faults=bool(bad))
 
 
-def _listing(program: Program, block: Block, record: Record) -> list[Part]:
+def _listing(program: Program, block: Block, record: Record) -> Listing:
     return listing(program.segment_at(block.start) or Segment(0, b""), block, record)
 
 
-def as_text(binary: Binary, entry: UnwindEntry) -> Iterator[str]:
+def as_text(binary: Binary, entry: UnwindEntry) -> list[str]:
     program, block, record = binary.program, entry.block, entry.record
-    yield selection.title(binary, entry)
+    lines = [selection.title(binary, entry)]
     if block:
-        yield heading(block)
+        lines.append(heading(block))
     if entry.problem:
-        yield f"  {'not read' if entry.is_unsupported else 'bad record'}: {entry.problem}"
+        lines.append(f"  {'not read' if entry.is_unsupported else 'bad record'}: {entry.problem}")
     if block and record:
-        yield from record_lines(record, _listing(program, block, record), entry.handler_name)
+        lines += record_lines(block, record, _listing(program, block, record), entry.handler_name)
     if entry.fde and (rules := entry.fde.rules) and entry.start is not None and not entry.problem:
-        yield from rule_lines(program.read(entry.start, rules.length), rules, entry.start)
+        lines += rule_lines(program.read(entry.start, rules.length), rules, entry.start)
     if entry.fde and entry.fde.personality:
         data = f", data at {entry.fde.lsda:#x}" if entry.fde.lsda else ""
-        yield f"  handler {entry.handler_name or hex(entry.fde.personality)}{data}"
+        lines.append(f"  handler {entry.handler_name or hex(entry.fde.personality)}{data}")
+    return lines
 
 
 def as_json(binary: Binary, entry: UnwindEntry) -> dict[str, object]:
@@ -125,14 +125,14 @@ def _block_as_json(program: Program, entry: UnwindEntry) -> dict[str, object]:
     phantom, prolog, *epilogs = _listing(program, block, record)
     handler = {"address": record.handler, "name": entry.handler_name}
     return result | {
-        "phantom": _codes(phantom, block),
-        "prolog": _codes(prolog, block),
+        "phantom": _codes(*phantom),
+        "prolog": _codes(*prolog),
         "epilogs": [
             {
                 "start": epilog.start,
                 "end": epilog.end,
                 "condition": epilog.condition,
-                "codes": _codes(codes, block),
+                "codes": _codes(*codes),
             }
             for epilog, codes in zip(record.epilogs, epilogs, strict=True)
         ],
@@ -140,14 +140,14 @@ def _block_as_json(program: Program, entry: UnwindEntry) -> dict[str, object]:
     }
 
 
-def _codes(part: Part, block: Block) -> list[dict[str, object]]:
+def _codes(start: int, part: Part) -> list[dict[str, object]]:
     return [
         {
-            "offset": None if offset is None else part.start + offset - block.start,
+            "offset": None if offset is None else start + offset,
             "instruction": instruction or None,
             "code": code.raw.hex(),
             "meaning": str(code),
         }
-        for offset, instruction, code in part.rows.rows
+        for offset, instruction, code in part.rows
         if code
     ]
