@@ -81,3 +81,12 @@ class Binary:
             return None
         start, place = self.sections[count - 1]
         return place._replace(offset=address - start)
+
+
+def outside_sections(program: Program, start: int, end: int) -> str | None:
+    """The problem of an entry whose code is not all there."""
+    if (section := program.segment_at(start)) is None:
+        return f"the code at {start:#x} lies outside the file's sections"
+    if end > (limit := section.address + len(section.data)):
+        return f"the entry runs to {end:#x}, but its section ends at {limit:#x}"
+    return None

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 
 from jitunwind._analysis.program import Program
-from jitunwind._binaries.binary import UnwindEntry
+from jitunwind._binaries.binary import UnwindEntry, outside_sections
 from jitunwind._cfi.reader import FdeEntry
 
 
@@ -32,9 +32,6 @@ def _entry(fde: FdeEntry, program: Program, names: Mapping[int, Sequence[str]]) 
         entry.problem = f"the FDE at {fde.offset:#x} in its section: {fde.problem}"
     if fde.start is None:
         return entry
-    entry.names, end = names.get(fde.start, ()), fde.start + fde.length
-    if (section := program.segment_at(fde.start)) is None:
-        entry.problem = f"the code at {fde.start:#x} lies outside the file's sections"
-    elif end > (limit := section.address + len(section.data)):
-        entry.problem = f"the entry runs to {end:#x}, but its section ends at {limit:#x}"
+    entry.names = names.get(fde.start, ())
+    entry.problem = outside_sections(program, fde.start, fde.start + fde.length) or entry.problem
     return entry

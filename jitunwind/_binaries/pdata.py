@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from jitunwind._analysis.program import Program
-from jitunwind._binaries.binary import UnwindEntry
+from jitunwind._binaries.binary import UnwindEntry, outside_sections
 from jitunwind._binaries.contents import Contents
 from jitunwind._errors import UnwindError
 from jitunwind._isa import fields
@@ -37,6 +37,17 @@ def cut_short(table: bytes) -> list[UnwindEntry]:
     return [UnwindEntry(None, problem=problem)] if rest else []
 
 
+class _Form(NamedTuple):
+    """What the second word of an entry says. Functions with the same frame share it."""
+
+    length: int
+    xdata: bytes | None
+    record: Record | None
+    problem: str | None
+    handler_name: str | None
+    work: int  # of going through its codes
+
+
 class EntryReader:
     """Fills in entries that have only a start and a word, and lists their blocks."""
 
@@ -49,6 +60,7 @@ class EntryReader:
     ) -> None:
         self._contents, self._program, self._arch = contents, program, program.arch
         self._names, self._handlers = names, handlers
+        self._forms: dict[int, _Form] = {}
 
     def read(self, entries: Iterable[UnwindEntry]) -> list[Block]:
         placed: list[tuple[UnwindEntry, Block]] = []
@@ -58,7 +70,8 @@ class EntryReader:
             entry.names = self._names.get(entry.start, ())
             if entry.problem is None:
                 self._fill(entry, entry.start)
-            self._contents.spend(len(entry.name or "") + len(entry.handler_name or ""))
+            if entry.names or entry.handler_name:
+                self._contents.spend(len(entry.name or "") + len(entry.handler_name or ""))
             if entry.block:
                 placed.append((entry, entry.block))
 
@@ -80,59 +93,67 @@ class EntryReader:
         return blocks
 
     def _fill(self, entry: UnwindEntry, start: int) -> None:
+        arch, word = self._arch, entry.word
         try:
-            entry.block = self._block(entry, start)
-            entry.record = decoded(self._arch, entry.block.packed, entry.block.xdata)
+            if start % arch.unit:
+                raise UnwindError(f"the start {start:#x} is not a multiple of {arch.unit}")
+            form = self._forms.get(word) or self._forms.setdefault(word, self._form(word))
         except UnwindError as error:
             entry.problem = error.cause
-        if entry.block:
-            codes = _codes_in(entry.record) if entry.record else self._most_codes(entry.block)
-            self._contents.spend(codes + len(entry.block.xdata or b""))
-        if entry.record and entry.record.handler and entry.handler_name is None:
-            entry.handler_name = next(iter(self._names.get(entry.record.handler, ())), None)
+            return
+        length, xdata, record, problem, entry.handler_name, work = form
+        self._contents.spend(work)
+        if outside := outside_sections(self._program, start, start + length):
+            entry.problem = outside
+            return
+        entry.block = unchecked_block(
+            arch.name, start, start + length, xdata, None if xdata else word
+        )
+        entry.record, entry.problem = record, problem
 
-    def _block(self, entry: UnwindEntry, start: int) -> Block:
-        arch, word = self._arch, entry.word
-        if start % arch.unit:
-            raise UnwindError(f"the start {start:#x} is not a multiple of {arch.unit}")
-        flag = fields.PACKED_FLAG.get(word)
+    def _form(self, word: int) -> _Form:
+        arch, flag = self._arch, fields.PACKED_FLAG.get(word)
         if flag == _RESERVED_FLAG:
             raise UnwindError(f"the word {word:#010x} has the reserved flag 3")
-        if flag:
-            end = self._end(start, fields.PACKED_LENGTH.get(word))
-            return unchecked_block(arch.name, start, end, None, word)
-
-        head = self._program.read(word, 8)
-        if not head:
-            raise UnwindError(f"the xdata at {word:#x} lies outside the file's sections")
+        units, xdata, handler = (
+            (fields.PACKED_LENGTH.get(word), None, None) if flag else self._xdata(word)
+        )
+        length, size = units * arch.unit, len(xdata or b"")
         try:
-            parts = locate_parts(arch, head)
+            record = decoded(arch, word if flag else None, xdata)
+        except UnwindError as error:
+            return _Form(length, xdata, None, error.cause, handler, size + self._most_codes(xdata))
+        if record.handler and handler is None:
+            handler = next(iter(self._names.get(record.handler, ())), None)
+        return _Form(length, xdata, record, None, handler, size + _codes_in(record))
+
+    def _xdata(self, address: int) -> tuple[int, bytes, str | None]:
+        """Its function's length in units, its bytes, and the name of a handler to be linked."""
+        head = self._program.read(address, 8)
+        if not head:
+            raise UnwindError(f"the xdata at {address:#x} lies outside the file's sections")
+        try:
+            parts = locate_parts(self._arch, head)
         except UnwindError as error:
             raise UnwindError(f"bad xdata: {error.cause}") from None
-        end = self._end(start, fields.LENGTH.get(parts.header))
         # Only the handler knows how long its data is, so the block stops before that.
-        xdata = self._program.read(word, parts.handler_data)
-        handler = self._handlers.get(word + parts.handler)
+        units, xdata = (
+            fields.LENGTH.get(parts.header),
+            self._program.read(address, parts.handler_data),
+        )
+        handler = self._handlers.get(address + parts.handler)
         if handler and parts.handler < parts.handler_data == len(xdata):
-            entry.handler_name = handler.name
-            xdata = xdata[: parts.handler] + (handler.address or 0).to_bytes(4, "little")
-        return unchecked_block(arch.name, start, end, xdata, None)
+            linked = xdata[: parts.handler] + (handler.address or 0).to_bytes(4, "little")
+            return units, linked, handler.name
+        return units, xdata, None
 
-    def _end(self, start: int, units: int) -> int:
-        section, end = self._program.segment_at(start), start + units * self._arch.unit
-        if section is None:
-            raise UnwindError(f"the code at {start:#x} lies outside the file's sections")
-        if end > (limit := section.address + len(section.data)):
-            raise UnwindError(f"the entry runs to {end:#x}, but its section ends at {limit:#x}")
-        return end
-
-    def _most_codes(self, block: Block) -> int:
+    def _most_codes(self, xdata: bytes | None) -> int:
         """How many codes a failed decoding may have read. It starts once at each index."""
-        if block.xdata is None:
+        if xdata is None:
             return 0
-        parts = locate_parts(self._arch, block.xdata)
+        parts = locate_parts(self._arch, xdata)
         pool, scopes = parts.handler - parts.codes, (parts.codes - parts.scopes) // 4
-        return pool * min(pool, scopes + 2) if parts.handler_data == len(block.xdata) else 0
+        return pool * min(pool, scopes + 2) if parts.handler_data == len(xdata) else 0
 
 
 def _codes_in(record: Record) -> int:
