@@ -38,11 +38,13 @@ class UnwindEntry:
     index: int | None = None  # in the binary's blocks
     handler_name: str | None = None
     fde: FdeEntry | None = None
+    length: int = 0  # only of a function that lacks an entry, for which this one stands
 
     @property
     def end(self) -> int | None:
-        if self.fde and self.fde.length and self.start is not None:
-            return self.start + self.fde.length
+        length = self.fde.length if self.fde else self.length
+        if length and self.start is not None:
+            return self.start + length
         return self.block.end if self.block else None
 
     @property

@@ -7,6 +7,7 @@ from jitunwind._binaries import archive, machines
 from jitunwind._binaries.binary import Binary
 from jitunwind._binaries.coff import EXTENDED_HEADER, read_object
 from jitunwind._binaries.contents import Contents
+from jitunwind._binaries.functions import is_json, read_functions
 from jitunwind._binaries.pe import read_image
 from jitunwind._errors import UnwindError
 
@@ -32,12 +33,19 @@ class File(NamedTuple):
     failures: list[str]  # for each member that cannot be read, its name and the cause
 
 
-def read_file(data: bytes) -> File:
-    """Raises if the file as a whole cannot be read. A bad entry is listed with its problem."""
+def read_file(data: bytes, arch: str | None = None) -> File:
+    """Raises if the file as a whole cannot be read. A bad entry is listed with its problem.
+
+    `arch` is for JSON that does not name its own.
+    """
     if len(data) > MAX_FILE_SIZE:
         raise UnwindError(f"the file is larger than {MAX_FILE_SIZE >> 30} GiB")
     if data.startswith(archive.SIGNATURE):
         return _read_archive(Contents(data))
+    if is_json(data):
+        if not (binaries := read_functions(data, arch)):
+            raise UnwindError("it lists no function")
+        return File("JSON", binaries, [])
     binary = read_binary(data)
     return File(binary.format, [binary], [])
 

@@ -15,7 +15,9 @@ from jitunwind._errors import UnwindError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", metavar="FILE", help="a PE, COFF or ELF file, or an archive; - is standard input"
+        "file",
+        metavar="FILE",
+        help="a PE, COFF or ELF file, an archive, or JSON; - is standard input",
     )
     parser.add_argument(
         "--name",
@@ -30,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_address,
         help="only the entry that covers this RVA or virtual address, such as 0x1a40",
     )
+    parser.add_argument("--arch", choices=["arm64", "arm"], help="of JSON that does not say")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -56,7 +59,7 @@ def read(options: argparse.Namespace) -> bytes:
 def load(data: bytes, options: argparse.Namespace) -> File:
     path = console.name_of(options.file)
     with as_a_whole(options):
-        file = read_file(data)
+        file = read_file(data, options.arch)
     for failure in file.failures:
         console.complain(f"jitunwind: {path}: {failure}")
     for binary in file.binaries:

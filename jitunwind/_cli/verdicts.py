@@ -1,15 +1,17 @@
-"""Runs the verifier over the entries of one binary, be they blocks or FDEs."""
+"""Runs the verifier over the entries of one binary, be they blocks, FDEs or missing."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
 
 from jitunwind._binaries.binary import Binary, UnwindEntry
+from jitunwind._binaries.missing import missing_entries
 from jitunwind._cli import workers
+from jitunwind._rules.premises import Premises
 from jitunwind._verify import check_function, verify_table
 from jitunwind._verify.entries import Table
 from jitunwind._verify.function import Outcome
 from jitunwind._verify.report import Finding, Report, report_of
-from jitunwind._verify.rules import verify_function
+from jitunwind._verify.rules import verify_function, verify_rules
 
 
 def reports_on(
@@ -19,6 +21,16 @@ def reports_on(
     reports = (_check_fdes if binary.has_cfi else _check_blocks)(binary, sound, calls_only)
     in_order = iter(list(reports))
     return [_bad_record(entry) if entry.problem else next(in_order) for entry in entries]
+
+
+def missing_in(binary: Binary, *, calls_only: bool) -> Iterator[UnwindEntry]:
+    """A stand-in for each entry that is missing, whose problem says why it is needed."""
+    arch = binary.program.arch
+    for start, end, message in missing_entries(binary):
+        code = arch.each_instruction(binary.program.read(start, end - start))
+        if not calls_only or any(arch.lift(raw).flow == "call" for raw in code):
+            names, place = binary.names.get(start, ()), binary.place_of(start)
+            yield UnwindEntry(start, problem=message, names=names, place=place, length=end - start)
 
 
 def _bad_record(entry: UnwindEntry) -> Report:
@@ -38,8 +50,11 @@ def _check_blocks(binary: Binary, entries: list[UnwindEntry], calls_only: bool) 
     indexes = [entry.index for entry in entries if entry.index is not None]
     reports = verify_table(table, only=set(indexes), checker=check)
     for report in map(reports.__getitem__, indexes):
-        counted = (each for each in report.findings if each.affects_call or not calls_only)
-        yield report_of(counted, report.unreached)
+        yield _at_calls(report) if calls_only else report
+
+
+def _at_calls(report: Report) -> Report:
+    return report_of([each for each in report.findings if each.affects_call], report.unreached)
 
 
 def _check_fdes(binary: Binary, entries: list[UnwindEntry], calls_only: bool) -> Iterator[Report]:
@@ -52,13 +67,19 @@ def _check_fde(binary: Binary, entries: list[UnwindEntry], calls_only: bool, ind
     entry = entries[index]
     if not (entry.fde and entry.fde.rules) or entry.start is None:
         return _bad_record(entry)
+    rules = entry.fde.rules
+    if rules._premises != Premises():  # JSON says what it takes for granted, as `analyze` is told
+        report = verify_rules(
+            binary.program.read(entry.start, rules.length), rules, rules._premises
+        )
+        return _at_calls(report) if calls_only else report
     # A compiler names the part that it splits off a function after that function.
     is_cold_part = ".cold" in (entry.name or "")
     is_called = entry.start in binary.functions or entry.start in binary.exported
     return verify_function(
         binary.program,
         entry.start,
-        entry.fde.rules,
+        rules,
         is_called=is_called and not is_cold_part,
         calls_only=calls_only,
     )

@@ -2,22 +2,28 @@
 
 import argparse
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from itertools import islice
 
 from jitunwind._binaries.binary import Binary, UnwindEntry
+from jitunwind._binaries.directives import Line, directives, listing
 from jitunwind._cli import console, selection
-from jitunwind._cli.verdicts import reports_on
-from jitunwind._verify.report import Report
+from jitunwind._cli.verdicts import missing_in, reports_on
+from jitunwind._errors import UnwindError
+from jitunwind._verify.report import Report, report_of
+
+_MAX_FIXES = 100  # each takes an analysis, and a screenful
 
 
-class _Result(NamedTuple):
-    """The report on one entry."""
+@dataclass(slots=True)
+class _Result:
+    """What is said about one entry, or about a function that lacks one."""
 
     binary: Binary
     entry: UnwindEntry
     report: Report
+    fix: list[Line] | str | None = None  # its instructions and directives, or why there are none
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,52 +36,90 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    file = selection.load(selection.read(options), options)
-    lists = selection.chosen([(binary, binary.entries) for binary in file.binaries], options)
-    groups: dict[str, list[_Result]] = {"proved": [], "wrong": [], "unknown": []}
-    for binary, entries in zip(file.binaries, lists, strict=True):
-        reports = reports_on(binary, entries, calls_only=options.calls_only)
+    file, calls_only = selection.load(selection.read(options), options), options.calls_only
+    found = [(it, [*it.entries, *missing_in(it, calls_only=calls_only)]) for it in file.binaries]
+    groups: dict[str, list[_Result]] = {"proved": [], "wrong": [], "unknown": [], "missing": []}
+    for binary, chosen in zip(file.binaries, selection.chosen(found, options), strict=True):
+        entries = [entry for entry in chosen if not entry.length]
+        reports = reports_on(binary, entries, calls_only=calls_only)
         for entry, report in zip(entries, reports, strict=True):
             groups[report.verdict].append(_Result(binary, entry, report))
-    proved, wrong, unknown = groups.values()
+        groups["missing"] += [_Result(binary, it, report_of([])) for it in chosen if it.length]
+    proved, wrong, unknown, missing = groups.values()
+    for result in islice(filter(_takes_directives, missing + wrong), _MAX_FIXES):
+        result.fix = _fix(result.binary, result.entry)
     # What matters most comes last, where it stays on the screen.
-    listed = [each for each in proved if each.report.unreached] + unknown + wrong
+    listed = [each for each in proved if each.report.unreached] + unknown + wrong + missing
     if options.json:
-        result = {"proved": len(proved), "wrong": _as_json(wrong), "unknown": _as_json(unknown)}
+        lists = {
+            name: list(map(_as_json, groups[name])) for name in ("wrong", "unknown", "missing")
+        }
         if unreached := _unreached_as_json(listed):
-            result["unreached"] = unreached
-        console.show([json.dumps(result)])
+            lists["unreached"] = unreached
+        console.show([json.dumps({"proved": len(proved), **lists})])
     else:
-        counts = ", ".join(f"{len(group)} {verdict}" for verdict, group in groups.items())
-        summary = selection.summary(file, sum(map(len, lists)))
-        console.show([*_as_text(listed), f"{summary}: {counts}"])
-    return selection.status(file, has_faults=bool(wrong))
+        counts = [f"{len(group)} {name}" for name, group in groups.items()][: 4 if missing else 3]
+        summary = selection.summary(file, len(proved) + len(wrong) + len(unknown))
+        lines = (line for result in listed for line in _as_text(result))
+        console.show([*lines, f"{summary}: {', '.join(counts)}"])
+    return selection.status(file, has_faults=bool(wrong or missing))
 
 
-def _as_text(results: Sequence[_Result]) -> Iterator[str]:
-    for binary, entry, report in results:
-        yield selection.title(binary, entry)
-        for each in report.findings:
-            reach = "" if each.affects_call else " (no call is affected)"
-            yield f"  {each.verdict} at {each.offset:+#x}: {each.message}{reach}"
-        for gap in _unreached(entry, report):
-            yield f"  not reached from {gap['offset']:+#x} to {gap['end']:+#x}"
+def _takes_directives(result: _Result) -> bool:
+    """A fragment is written with the function that it belongs to."""
+    entry = result.entry
+    return entry.start is not None and not (entry.record and entry.record.is_fragment)
 
 
-def _as_json(results: Sequence[_Result]) -> list[dict[str, object]]:
+def _fix(binary: Binary, entry: UnwindEntry) -> list[Line] | str:
+    start = entry.start or 0
+    size = binary.functions.get(start)  # a wrong entry may end too soon
+    try:
+        return directives(binary, start, start + size if size else entry.end)
+    except UnwindError as error:
+        return error.cause if error.offset is None else f"at {error.offset:+#x}: {error.cause}"
+
+
+def _as_text(result: _Result) -> Iterator[str]:
+    entry = result.entry
+    yield selection.title(result.binary, entry)
+    if entry.length:
+        yield f"  missing: {entry.problem}"
+    for each in result.report.findings:
+        reach = "" if each.affects_call else " (no call is affected)"
+        yield f"  {each.verdict} at {each.offset:+#x}: {each.message}{reach}"
+    for gap in _unreached(entry, result.report):
+        yield f"  not reached from {gap['offset']:+#x} to {gap['end']:+#x}"
+    if isinstance(result.fix, str):
+        yield f"  no directives are suggested: {result.fix}"
+    elif result.fix:
+        yield "  these directives describe it:"
+        yield from listing(result.fix)
+
+
+def _as_json(result: _Result) -> dict[str, object]:
+    entry, findings = result.entry, result.report.findings
+    described = selection.identity(result.binary, entry) | {"message": entry.problem}
+    if findings:
+        described |= {"offset": findings[0].offset, "message": findings[0].message}
+        described["findings"] = [asdict(finding) for finding in findings]
+    if isinstance(result.fix, str):
+        described["no_directives"] = result.fix
+    elif result.fix:
+        described["directives"] = [
+            {"offset": address - result.fix[0].address, "instruction": text}
+            | {"before": before, "after": after}
+            for address, text, before, after in result.fix
+            if before or after
+        ]
+    return described
+
+
+def _unreached_as_json(results: list[_Result]) -> list[dict[str, object]]:
     return [
-        selection.identity(binary, entry)
-        | {"offset": report.findings[0].offset, "message": report.findings[0].message}
-        | {"findings": [asdict(finding) for finding in report.findings]}
-        for binary, entry, report in results
-    ]
-
-
-def _unreached_as_json(results: Sequence[_Result]) -> list[dict[str, object]]:
-    return [
-        selection.identity(binary, entry) | {"ranges": _unreached(entry, report)}
-        for binary, entry, report in results
-        if report.unreached
+        selection.identity(it.binary, it.entry) | {"ranges": _unreached(it.entry, it.report)}
+        for it in results
+        if it.report.unreached
     ]
 
 

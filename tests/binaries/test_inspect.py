@@ -101,7 +101,12 @@ def test_an_object(run, big):
     assert second["start"] > first["end"]
     assert read_binary(data).program.relocated == {second["start"] + 8: 0}
     assert "second_function at .text$second_function+0x0" in run("dump", data).output
-    assert parsed(run("verify", data, "--json")) == {"proved": 2, "wrong": [], "unknown": []}
+    assert parsed(run("verify", data, "--json")) == {
+        "proved": 2,
+        "wrong": [],
+        "unknown": [],
+        "missing": [],
+    }
 
 
 def test_a_handler_that_the_object_defines(run):
@@ -149,7 +154,12 @@ def test_arm64ec(run):
 def test_an_image_without_a_table(run):
     data = files.image(FUNCTION, b"", b"")
     assert run("dump", data) == (0, "ARM64 image, 0 entries\n", "")
-    assert parsed(run("verify", data, "--json")) == {"proved": 0, "wrong": [], "unknown": []}
+    assert parsed(run("verify", data, "--json")) == {
+        "proved": 0,
+        "wrong": [],
+        "unknown": [],
+        "missing": [],
+    }
 
 
 def test_verify_counts_offsets_from_the_entry(run):

@@ -262,7 +262,12 @@ def test_what_llvm_mc_gets_wrong_is_reported(tmp_path, name):
 @pytest.mark.parametrize("name", LLVM_GETS_RIGHT)
 def test_what_llvm_mc_gets_right_is_proved(tmp_path, name):
     entries = 2 if name == "arm64-over-1-mib" else 1
-    assert verify(case(tmp_path, name)) == {"proved": entries, "wrong": [], "unknown": []}
+    assert verify(case(tmp_path, name)) == {
+        "proved": entries,
+        "wrong": [],
+        "unknown": [],
+        "missing": [],
+    }
 
 
 def test_a_call_as_the_last_instruction_is_reported(tmp_path):
