@@ -58,8 +58,9 @@ def read_eh_frame(arch: str, section: bytes, *, address: int = 0) -> list[Fde]:
     isa, data = architecture(arch), code_bytes(section, "the section")
     found = []
     for fde in read_fdes(isa, data, integer(address, "address")):
-        if fde.start is None or fde.rules is None:
-            raise UnwindError(str(fde.problem), place=f"entry at {fde.offset:#x} of the section")
+        if fde.start is None or fde.rules is None or fde.is_tagged:
+            cause = str(fde.problem or "its frame has memory tags, which no rule can say")
+            raise UnwindError(cause, place=f"entry at {fde.offset:#x} of the section")
         found.append(Fde(fde.start, fde.rules, fde.personality, fde.is_indirect, fde.lsda))
     return sorted(found, key=attrgetter("address"))
 

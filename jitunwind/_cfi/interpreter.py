@@ -5,7 +5,7 @@ https://dwarfstd.org/doc/DWARF5.pdf, section 6.4.2
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache
+from functools import cache
 from typing import NamedTuple
 
 from jitunwind._cfi import encoding as dw
@@ -17,6 +17,8 @@ from jitunwind._rules.rule import checked_rule
 
 _ADVANCES = {dw.ADVANCE_LOC1: 1, dw.ADVANCE_LOC2: 2, dw.ADVANCE_LOC4: 4}
 _VECTOR_GRANULE = 46  # ARM64's VG, which a function saves for a debugger and need not restore
+_MAX_REMEMBERED = 1 << 10  # states at a time
+_MAX_LOCATIONS = 1 << 20  # in all the different rules of one section
 
 
 class Factors(NamedTuple):
@@ -36,9 +38,28 @@ class Row:
     cfa: Address | None = None
     columns: dict[int, Location] = field(default_factory=dict)
     is_signed: bool = False
+    has_cfa_expression: bool = False
 
     def copy(self) -> "Row":
         return replace(self, columns=self.columns.copy())
+
+
+class RulePool:
+    """The rules of one section, each made once. Three bytes can ask for one of any size."""
+
+    def __init__(self) -> None:
+        self._rules: dict[object, Rule] = {}
+        self._room = _MAX_LOCATIONS
+
+    def rule_of(self, factors: Factors, row: Row) -> Rule:
+        key = factors, row.cfa, row.is_signed, *sorted(row.columns.items())
+        if key not in self._rules:
+            self._room -= 1 + len(row.columns)
+            if self._room < 0:
+                cause = f"the section's rules have over {_MAX_LOCATIONS} locations in all"
+                raise UnsupportedError(cause)
+            self._rules[key] = _rule_of(factors, row)
+        return self._rules[key]
 
 
 class Interpreter:
@@ -48,12 +69,12 @@ class Interpreter:
         self._factors, self._initial, self.row = factors, initial, initial.copy()
         self._remembered: list[Row] = []
 
-    def rules(self, instructions: Cursor) -> Iterator[tuple[int, Rule]]:
+    def rules(self, instructions: Cursor, pool: RulePool) -> Iterator[tuple[int, Rule]]:
         offset = 0
-        for distance in self.run(instructions):
-            yield offset, self._rule()
+        for distance in filter(None, self.run(instructions)):
+            yield offset, pool.rule_of(self._factors, self.row)
             offset += distance
-        yield offset, self._rule()
+        yield offset, pool.rule_of(self._factors, self.row)
 
     def run(self, cursor: Cursor) -> Iterator[int]:
         """Stops at each advance, with its distance in bytes."""
@@ -73,10 +94,10 @@ class Interpreter:
     def _execute(self, opcode: bytes, cursor: Cursor) -> None:
         row = self.row
         match opcode:
-            case dw.DEF_CFA:
-                row.cfa = Address(self._name(cursor.leb()), cursor.leb())
-            case dw.DEF_CFA_SF:
-                row.cfa = Address(self._name(cursor.leb()), self._factored(cursor, signed=True))
+            case dw.DEF_CFA | dw.DEF_CFA_SF:
+                base, is_plain = self._name(cursor.leb()), opcode == dw.DEF_CFA
+                offset = cursor.leb() if is_plain else self._factored(cursor, signed=True)
+                row.cfa, row.has_cfa_expression = Address(base, offset), False
             case dw.DEF_CFA_REGISTER:
                 row.cfa = Address(self._name(cursor.leb()), self._cfa().offset)
             case dw.DEF_CFA_OFFSET:
@@ -84,7 +105,7 @@ class Interpreter:
             case dw.DEF_CFA_OFFSET_SF:
                 row.cfa = Address(self._cfa().base, self._factored(cursor, signed=True))
             case dw.DEF_CFA_EXPRESSION:
-                row.cfa = self._expression(cursor)
+                row.cfa, row.has_cfa_expression = self._expression(cursor), True
             case dw.OFFSET_EXTENDED | dw.OFFSET_EXTENDED_SF:
                 column = cursor.leb()
                 self._set(column, self._factored(cursor, signed=opcode == dw.OFFSET_EXTENDED_SF))
@@ -103,8 +124,10 @@ class Interpreter:
                 row.columns.pop(cursor.leb(), None)
             case dw.RESTORE_EXTENDED:
                 self._restore(cursor.leb())
-            case dw.REMEMBER_STATE:
+            case dw.REMEMBER_STATE if len(self._remembered) < _MAX_REMEMBERED:
                 self._remembered.append(row.copy())
+            case dw.REMEMBER_STATE:
+                raise UnsupportedError(f"it remembers over {_MAX_REMEMBERED} states at a time")
             case dw.RESTORE_STATE if self._remembered:
                 self.row = self._remembered.pop()
             case dw.RESTORE_STATE:
@@ -112,7 +135,8 @@ class Interpreter:
             case dw.NEGATE_RA_STATE if self._factors.arch.signs:
                 row.is_signed = not row.is_signed
             case dw.GNU_ARGS_SIZE:
-                cursor.leb()
+                if cursor.leb():
+                    raise UnsupportedError("it has a catch move sp, by GNU_args_size")
             case _:
                 raise UnsupportedError(f"it has the call frame instruction {opcode[0]:#04x}")
 
@@ -120,14 +144,13 @@ class Interpreter:
         return cursor.leb(signed=signed) * self._factors.data_alignment
 
     def _cfa(self) -> Address:
-        if self.row.cfa is None:
-            raise UnwindError("it does not say where the caller's sp is")
+        """Unwinders disagree on what it means to change a part of an expression."""
+        if self.row.cfa is None or self.row.has_cfa_expression:
+            raise UnwindError("it changes the register or offset of a CFA that has none")
         return self.row.cfa
 
     def _name(self, column: int) -> str:
-        if (name := _names(self._factors.arch).get(column)) is None:
-            raise UnsupportedError(f"it uses DWARF's register {column}")
-        return name
+        return _name(self._factors.arch, column)
 
     def _set(self, column: int, location: Location) -> None:
         if column != _VECTOR_GRANULE:
@@ -153,11 +176,6 @@ class Interpreter:
                 return Address(address, offset)
         raise UnsupportedError("it has an expression that no rule can say, such as one for SVE")
 
-    def _rule(self) -> Rule:
-        row, factors = self.row, self._factors
-        self._name(factors.return_column)
-        return _rule_of(factors, self._cfa(), tuple(sorted(row.columns.items())), row.is_signed)
-
 
 def _addend(expression: Cursor) -> int | None:
     """What the rest of an expression adds, if that is all it does."""
@@ -175,15 +193,20 @@ def _names(arch: Architecture) -> dict[int, str]:
     return {column: name for name, column in arch.dwarf_columns.items()}
 
 
-@lru_cache(maxsize=1 << 12)
-def _rule_of(
-    factors: Factors, cfa: Address, columns: tuple[tuple[int, Location], ...], is_signed: bool
-) -> Rule:
-    arch, saved = factors.arch, dict[str, Location]()
-    for column, location in columns:
+def _name(arch: Architecture, column: int) -> str:
+    if (name := _names(arch).get(column)) is None:
+        raise UnsupportedError(f"it uses DWARF's register {column}")
+    return name
+
+
+def _rule_of(factors: Factors, row: Row) -> Rule:
+    arch, cfa, saved = factors.arch, row.cfa, dict[str, Location]()
+    if cfa is None:
+        raise UnwindError("it does not say where the caller's sp is")
+    for column, location in sorted(row.columns.items()):
         if isinstance(location, Address) and location.base == cfa.base:
             location = location.offset - cfa.offset
-        saved[_names(arch)[column]] = location
-    holder = _names(arch)[factors.return_column]
-    saved[arch.link] = saved.pop(holder, holder)
-    return checked_rule(arch, Rule(cfa, saved, factors.key if is_signed else None), "a row")
+        saved[_name(arch, column)] = location
+    if (holder := _name(arch, factors.return_column)) != arch.link:
+        saved[arch.link] = saved.pop(holder, holder)
+    return checked_rule(arch, Rule(cfa, saved, factors.key if row.is_signed else None), "a row")

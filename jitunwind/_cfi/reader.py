@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jitunwind._cfi.cursor import FORM, INDIRECT, OMITTED, Cursor, UnsupportedError
-from jitunwind._cfi.interpreter import Factors, Interpreter, Row
+from jitunwind._cfi.interpreter import Factors, Interpreter, Row, RulePool
 from jitunwind._errors import UnwindError
 from jitunwind._isa import Architecture
 from jitunwind._rules import Rule, Rules
@@ -31,6 +31,7 @@ class FdeEntry:
     personality: int | None = None
     is_indirect: bool = False  # `personality` is where the routine's address is stored
     lsda: int | None = None
+    is_tagged: bool = False  # an unwinder has to clear the memory tags of its frame
 
 
 class _Cie(NamedTuple):
@@ -38,7 +39,7 @@ class _Cie(NamedTuple):
 
     factors: Factors
     initial: Row
-    has_augmentation_data: bool
+    letters: str  # its augmentation
     code_encoding: int
     lsda_encoding: int
     personality: int | None
@@ -56,7 +57,9 @@ def read_fdes(
         entry = FdeEntry(section.position)
         try:
             length, size = section.number(4), 4
-            if not length and not is_debug_frame:
+            if not length and is_debug_frame:
+                continue  # padding
+            if not length:
                 break
             if length == _LONG_FORMAT:
                 length, size = section.number(8), 8 if is_debug_frame else 4
@@ -73,9 +76,10 @@ def read_fdes(
             cies[entry.offset] = _read_cie(arch, body)
         except UnwindError as error:
             cies[entry.offset] = type(error)(error.cause, place=f"its CIE at {entry.offset:#x}")
+    pool = RulePool()
     for entry, pointer, body in waiting:
         try:
-            _read_fde(entry, cies.get(pointer) or UnwindError("it points to no CIE"), body)
+            _read_fde(entry, cies.get(pointer) or UnwindError("it points to no CIE"), body, pool)
         except UnwindError as error:
             entry.problem = error
         if entry.rules or entry.problem:
@@ -86,7 +90,7 @@ def _read_cie(arch: Architecture, body: Cursor) -> _Cie:
     version, letters = body.number(), body.text()
     if version not in (1, 3, 4) or (version == 4 and body.take(2) != bytes([arch.word, 0])):
         raise UnwindError(f"it has version {version}, or addresses of another size")
-    if letters and (letters[0] != "z" or not set(letters[1:]) <= set("PLRSBG")):
+    if letters and (letters[0] != "z" or len(set(letters) & set("PLRSBG")) < len(letters) - 1):
         raise UnsupportedError(f"it has the augmentation {letters[:16]!r}")
     alignments = body.leb(), body.leb(signed=True)
     return_column = body.number() if version == 1 else body.leb()
@@ -96,14 +100,16 @@ def _read_cie(arch: Architecture, body: Cursor) -> _Cie:
     for letter in filter(encodings.__contains__, letters):
         encodings[letter] = data.number()
         personality = data.pointer(encodings["P"]) if letter == "P" else personality
+    if encodings["R"] & INDIRECT or INDIRECT <= encodings["L"] < OMITTED:
+        raise UnsupportedError("its pointers to code or to an LSDA are indirect")
     interpreter = Interpreter(factors, Row())
     if any(interpreter.run(body)):
         raise UnwindError("it advances, which only an FDE may")
     pointers = encodings["R"], encodings["L"], personality, bool(encodings["P"] & INDIRECT)
-    return _Cie(factors, interpreter.row, bool(letters), *pointers)
+    return _Cie(factors, interpreter.row, letters, *pointers)
 
 
-def _read_fde(entry: FdeEntry, cie: _Cie | UnwindError, body: Cursor) -> None:
+def _read_fde(entry: FdeEntry, cie: _Cie | UnwindError, body: Cursor, pool: RulePool) -> None:
     if isinstance(cie, UnwindError):
         raise cie.with_traceback(None)
     arch = cie.factors.arch
@@ -113,11 +119,14 @@ def _read_fde(entry: FdeEntry, cie: _Cie | UnwindError, body: Cursor) -> None:
     if (entry.start | length) % arch.unit or length >= _MAX_LENGTH:
         raise UnwindError(f"its {length} bytes at {entry.start:#x} are no run of instructions")
     entry.length, entry.personality, entry.is_indirect = length, cie.personality, cie.is_indirect
-    data = body.part(body.leb() if cie.has_augmentation_data else 0)
+    data = body.part(body.leb() if cie.letters else 0)
     if cie.lsda_encoding != OMITTED:
         entry.lsda = data.pointer(cie.lsda_encoding) or None
+    entry.is_tagged = "G" in cie.letters
+    if "S" in cie.letters:
+        raise UnsupportedError("it is a signal frame, whose caller has made no call")
     rows: dict[int, Rule] = {}
-    for offset, rule in Interpreter(cie.factors, cie.initial).rules(body):
+    for offset, rule in Interpreter(cie.factors, cie.initial).rules(body, pool):
         if offset >= length:
             break
         if offset % arch.unit:
