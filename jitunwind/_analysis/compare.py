@@ -8,6 +8,8 @@ from jitunwind._analysis.values import Signed, Stack, Vague, Value
 from jitunwind._errors import assert_never
 from jitunwind._rules import Address, Location, Rule
 
+LOST = "overwritten, and saved nowhere"
+
 
 class Mismatch(NamedTuple):
     """A register of the caller, or its sp, that a rule is not known to recover.
@@ -40,6 +42,13 @@ def locate(state: State, address: Address) -> int | None:
     """How far an address lies from the caller's sp."""
     base = _value(state, address.base)
     return base.offset + address.offset if type(base) is Stack else None
+
+
+def signature_of(state: State, rule: Rule) -> Signed | None:
+    """That of the return address which a rule finds."""
+    holder = _holder(state, rule.saved.get(state.arch.link, state.arch.link))
+    value = None if holder is None else state.facts.get(holder)
+    return value if type(value) is Signed else None
 
 
 def _value(state: State, place: str | Address) -> Value | None:
@@ -84,7 +93,7 @@ def _mismatch(state: State, rule: Rule, name: str) -> list[Mismatch]:
         found = f"{'still ' * (location == name)}in {location}"
     holders = sorted(state.holders(name), key=lambda key: key != name)
     if not holders:
-        where = "overwritten, and saved nowhere" if is_certain else "not known to be anywhere"
+        where = LOST if is_certain else "not known to be anywhere"
     elif isinstance(holders[0], str):
         where = f"in {holders[0]}"
     else:

@@ -24,13 +24,16 @@ def errors(state, caller):
 
 
 def dwarf_unwinder(program, parts):
-    """pyelftools, over the `.eh_frame` of each part. It steps out of a subroutine too."""
     sections = [dwarf.eh_frame(part.rules, address=CODE + part.start) for part in parts]
-    readers = [Reader(program.arch, section) for section in sections]
+    return reader_unwinder(program, [Reader(program.arch, section) for section in sections])
+
+
+def reader_unwinder(program, readers):
+    """pyelftools, over the `.eh_frame` of each part. It steps out of a subroutine too."""
 
     def step(registers, read, in_call):
         pc = registers["pc"] - in_call
-        (reader,) = (r for r, part in zip(readers, program.parts, strict=True) if pc - CODE in part)
+        (reader,) = (readers[n] for n, part in enumerate(program.parts) if pc - CODE in part)
         caller = reader.caller(registers | {"pc": pc}, read)
         if caller["lr"] is None:
             return None
