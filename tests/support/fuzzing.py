@@ -8,10 +8,10 @@ from itertools import pairwise
 
 import jitunwind as ju
 from jitunwind._binaries import dotnet
-from jitunwind._binaries.detect import read_binary
-from jitunwind._cli import dump, gc_info, verdicts
+from jitunwind._binaries.detect import read_binary, read_file
+from jitunwind._cli import dump, gc_info, verdicts, verify
 from jitunwind.gcinfo import GcDump, GcInfo
-from tests.support import files, fuzzing_debug, gc_blobs
+from tests.support import elf, files, fuzzing_debug, gc_blobs
 
 
 def decoder(data):
@@ -30,16 +30,19 @@ def decoder(data):
 def reader(data):
     """Reads a file, and dumps it in both forms."""
     try:
-        binary = read_binary(data)
+        file = read_file(data)
     except ju.UnwindError:
         return False
-    blocks = binary.blocks
-    assert all(first.start <= second.start for first, second in pairwise(blocks))
-    for entry in binary.entries:
-        assert entry.problem or entry.fde or (entry.record and blocks[entry.index] is entry.block)
-        assert list(dump.as_text(binary, entry))
-        json.dumps(dump.as_json(binary, entry))
-    return True
+    for binary in file.binaries:
+        blocks = binary.blocks
+        assert all(first.start <= second.start for first, second in pairwise(blocks))
+        for entry in binary.entries:
+            assert (
+                entry.problem or entry.fde or (entry.record and blocks[entry.index] is entry.block)
+            )
+            assert dump.as_text(binary, entry)
+            json.dumps(dump.as_json(binary, entry))
+    return not file.failures
 
 
 def verifier(data):
@@ -50,6 +53,9 @@ def verifier(data):
     reports = verdicts.reports_on(binary, binary.entries)
     assert len(reports) == len(binary.entries)
     assert all(report or report.findings for report in reports)
+    faulty = [entry for entry, report in zip(binary.entries, reports, strict=True) if not report]
+    for entry in [*faulty, *verdicts.missing_in(binary, calls_only=False)]:
+        assert entry.start is None or verify._fix(binary, entry)
     return True
 
 
@@ -121,6 +127,9 @@ TARGETS = {
     "decoder": (decoder, _blocks),
     "image": (reader, _images),
     "object": (reader, _objects),
+    "elf": (reader, elf.samples),
+    "elf-verifier": (verifier, elf.samples),
+    "archive": (reader, elf.archives),
     "gcinfo": (gc_blob, _gc_blobs),
     "dotnet": (gc_image, _gc_images),
     "verifier": (verifier, lambda: _images() + _objects()),
