@@ -3,6 +3,8 @@
 The names are those of `_public`. They load on first use, so that the command starts quickly.
 """
 
+__version__ = "0.1.0"
+
 TYPE_CHECKING = False  # even `typing` is slow to import
 
 if TYPE_CHECKING:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
+from jitunwind import __version__
 from jitunwind._cli import console
 from jitunwind._errors import UnwindError
 
@@ -24,6 +25,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="jitunwind", description="Checked unwind info for ARM64 and Thumb-2.")
+    parser.add_argument("--version", action="version", version=f"jitunwind {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     # Importing them all would take longer than most runs do.
     for name in [name for name in _COMMANDS if name in arguments[:1]] or _COMMANDS:
