@@ -15,11 +15,11 @@ from jitunwind._source.relocations import Relocation
 from jitunwind._source.text import decode
 from jitunwind._xdata.block import Block
 
-OPTIONS = ("preserved", "entries", "parent", "helper_calls", "jumps", "outermost")
-
+_RULE_KEYS = ("caller_sp", "saved", "key", "depth")
 _KEYS = (
     *("arch", "functions", "name", "code", "address", "section", "offset", "relocations"),
-    *("blocks", "eh_frame", "eh_frame_address", "caller_sp", "saved", "key", "depth", *OPTIONS),
+    *("blocks", "eh_frame", "eh_frame_address", *_RULE_KEYS),
+    *("preserved", "entries", "parent", "helper_calls", "jumps", "outermost"),
 )
 _KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer"}
 _LONGEST_QUOTE = 60
@@ -43,7 +43,6 @@ class JsonFunction(NamedTuple):
     eh_frame_address: int
     outside: list[tuple[int, int]]
     handler: tuple[str, bytes, list[Relocation]] | None
-    options: dict[str, object]  # those of `analyze`, as they were written
 
 
 def parse(content: bytes, arch: str | None) -> list[JsonFunction]:
@@ -138,7 +137,6 @@ def _function(arch: Architecture, item: object, index: int) -> JsonFunction:
             eh_frame_address=optional("eh_frame_address", _address, 0),
             outside=optional("outside", _outside, []),
             handler=optional("handler", _handler),
-            options={key: members[key] for key in OPTIONS if key in members},
         )
         start = function.offset if function.address is None else function.address
         if start % arch.unit or (start + len(code)) >> 8 * arch.word:
@@ -170,6 +168,19 @@ def _premises(arch: Architecture, length: int, members: dict[str, Any]) -> Premi
     }
     options: Any = preserved, entries, parent, calls, jumps, members.get("outermost", False)
     return checked_premises(arch, length, *options)
+
+
+def options_of(premises: Premises) -> dict[str, object]:
+    """The keys that say these again. Those that say nothing are left out."""
+    given = {key: it for key, it in vars(premises).items() if it != getattr(Premises(), key)}
+    if premises.preserved is not None:
+        given["preserved"] = sorted(premises.preserved)
+    if "entries" in given:
+        given["entries"] = {
+            at: {key: getattr(rule, key) for key in _RULE_KEYS}
+            for at, rule in premises.entries.items()
+        }
+    return given
 
 
 def _rule(value: object, what: str) -> Rule:

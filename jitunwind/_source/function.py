@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
-from jitunwind import arm, arm64
+from jitunwind import arm, arm64, dwarf
+from jitunwind._analysis.rules import analyze, ends_backtraces
 from jitunwind._emit.emitter import CodeBuffer
 from jitunwind._emit.final import Callees
 from jitunwind._emit.info import UnwindInfo, checked_max_size, handler_bytes, is_compact
@@ -16,10 +17,12 @@ from jitunwind._infer import infer_function
 from jitunwind._infer.fragments import Form
 from jitunwind._isa import architecture
 from jitunwind._isa.steps import CONDITION_NUMBERS
-from jitunwind._rules.premises import checked_premises
+from jitunwind._rules import Rules
+from jitunwind._rules.premises import Premises, checked_premises
 from jitunwind._source.relocations import Relocation, pointed_outside
 from jitunwind._verify import verify
 from jitunwind._xdata.block import Block
+from jitunwind._xdata.unfold import NO_END
 
 _COMMON_BOUNDARIES = (".seh_endprologue", ".seh_startepilogue", ".seh_endepilogue")
 BOUNDARIES = {"arm64": _COMMON_BOUNDARIES, "arm": (*_COMMON_BOUNDARIES, ".seh_startepilogue_cond")}
@@ -29,7 +32,7 @@ _THUMB_ENDINGS = {
     arm.nop(wide=True): (arm.end(opsize=4),),
     **{code: (code,) for code in (arm.end(), arm.end(opsize=2), arm.end(opsize=4))},
 }
-# Neither a file nor the command line can give these options.
+# Only JSON can give these options.
 _ADVICE_ON_OPTIONS = re.compile(
     r"(; |, or )[^;,]*`(entries|jumps|outermost|parent|preserved)\b[^;]*"
 )
@@ -70,6 +73,8 @@ class Function:
     handler: Handler | None = None
     notes: list[SehDirective] = field(default_factory=list)
     helper_calls: Mapping[int, int] = field(default_factory=dict)  # as for `infer`
+    stated: Premises | None = None  # all options of `analyze`, if its file can give them
+    address: int | None = None
 
     @property
     def is_inferred(self) -> bool:
@@ -90,17 +95,35 @@ class Function:
                 info.split(max_size=max_fragment)
             return info.allocate()
 
+    @property
+    def premises(self) -> Premises:
+        arch, length = architecture(self.arch), len(self.code)
+        return self.stated or checked_premises(arch, length, helper_calls=self.helper_calls)
+
+    def eh_frame(self) -> bytes:
+        """A whole section, for the code at its address, or else at its offset."""
+        blocks = None if self.is_inferred else self.encode(layout="compact", max_fragment=None)
+        address = self.offset if self.address is None else self.address
+        with self.blamed():
+            return bytes(dwarf.eh_frame(blocks or self._rules(), address=address))
+
+    def _rules(self) -> Rules:
+        code = pointed_outside(self.code, self.relocations)
+        return analyze(self.arch, code, **vars(self.premises))
+
     def _inferred(self, layout: str, max_fragment: int | None, no_regions: str) -> list[Block]:
-        """A file cannot say what the options of `infer` can, so nothing is taken on trust."""
+        """Nothing is taken on trust, unless options say what `verify` cannot see."""
         arch, code = architecture(self.arch), pointed_outside(self.code, self.relocations)
-        premises = checked_premises(arch, len(code), helper_calls=self.helper_calls)
+        if ends_backtraces(arch, premises := self.premises):
+            raise UnwindError(NO_END)
         plain, handler = Form(is_compact(layout)), b""
         if self.handler:
             handler = handler_bytes(arch, 0, self.handler.data)
             no_regions = "a handler would not be called in the prolog of a region"
         blocks = infer_function(arch, code, premises, plain, no_regions)
-        for finding in verify(code, blocks, helper_calls=self.helper_calls).findings:
-            raise UnwindError(f"no table can be proved: {finding.message}", offset=finding.offset)
+        if premises == Premises(helper_calls=premises.helper_calls):
+            for each in verify(code, blocks, helper_calls=self.helper_calls).findings:
+                raise UnwindError(f"no table can be proved: {each.message}", offset=each.offset)
         form = Form(plain.compact, checked_max_size(max_fragment), handler)
         return blocks if form == plain else infer_function(arch, code, premises, form)
 
@@ -111,7 +134,11 @@ class Function:
             yield
         except UnwindError as error:
             cause = error.cause.replace("call add_epilog", "put .seh_startepilogue")
-            cause = _ADVICE_ON_OPTIONS.sub("", cause).replace("with helper_calls", "with --helper")
+            if self.stated:
+                cause = cause.replace("`outermost=True`", '`"outermost": true`')
+            else:
+                cause = _ADVICE_ON_OPTIONS.sub("", cause)
+                cause = cause.replace("with helper_calls", "with --helper")
             cause = re.sub(r"(an |its )?add_code", "a .seh_ directive", cause)
             if error.offset is not None and error.offset < len(self.code):
                 raise UnwindError(cause, place=self.place_of(error.offset)) from None
