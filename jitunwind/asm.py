@@ -9,7 +9,7 @@ from jitunwind._asm import syntax
 from jitunwind._asm.expressions import Symbol
 from jitunwind._asm.interpreter import Interpreter
 from jitunwind._asm.marks import Mark
-from jitunwind._asm.pieces import unresolved
+from jitunwind._asm.pieces import Piece, unresolved
 from jitunwind._asm.streamer import Streamer
 from jitunwind._errors import UnwindError
 
@@ -145,5 +145,5 @@ def _cached_statements(arch: str, text: str) -> tuple[syntax.Statement, ...]:
     return tuple(syntax.statements(arch, text))
 
 
-def _refuse_relocation(address: int, symbol: Symbol, addend: int, kind: str) -> NoReturn:
+def _refuse_relocation(piece: Piece, symbol: Symbol, addend: int, kind: str) -> NoReturn:
     raise unresolved(symbol)

@@ -17,12 +17,23 @@ from jitunwind._isa.thumb.boundaries import instruction_size, it_conditions
 
 _INSTALL = (
     "assembling text needs keystone: run `pip install keystone-engine==0.9.2` "
-    "(on an ARM64 host that builds it from source, which needs CMake 3)"
+    "(on ARM64 or with musl that builds it from source, which needs CMake 3)"
 )
+_UNKNOWN = "unknown instruction or macro; if it belongs to an extension, write it with .inst"
+# Keystone has these mnemonics, but not these forms: cryptography, SVE, SME and half precision.
+_ARM64_EXTENSION = re.compile(
+    r"aes|sha\d|pmull2? v\d+\.1q|.*\b(?:za?\d*[hv]?\.[bhsdq]|p\d+[./])"
+    r"|f(?!cvt[ln]?2? )\w+ .*\b(?:h\d+\b|v\d+\.[48]?h)"
+)
+_ADDED = re.compile(r"udf|addvl|bti|[su]xta|pkh")  # by `arm64` and `thumb`
 _SAFE_TEXT = re.compile(r"[a-z][a-z0-9_.]*(?: [a-z0-9_.,:#!^+\-\[\]{} ]*)?")
 _DECIMAL = re.compile(r"(?<![\w.])(?<![0-9a-f]p[+-])(?!0x)\d")
 _CONDITION_NAMES = {number: name for name, number in CONDITION_NUMBERS.items()}
 _engines = threading.local()  # an engine that two threads share crashes
+
+
+class BeyondAssemblerError(UnwindError):
+    """The statement may be right, but it takes a full assembler."""
 
 
 class ItSlot(NamedTuple):
@@ -70,6 +81,20 @@ def assemble(arch: str, text: str, slot: ItSlot | None = None) -> bytes:
     return code
 
 
+def refuse_if_lacking(arch: str, mnemonic: str, operands: str) -> None:
+    """Once a statement has failed, this keeps its operands from getting the blame."""
+    if arch == "arm64" and _ARM64_EXTENSION.match(f"{mnemonic} {operands}".lower()):
+        cause = "keystone lacks the extension that this belongs to; write it with .inst"
+        raise BeyondAssemblerError(cause)
+    if not _ADDED.match(mnemonic):
+        try:
+            assemble(arch, mnemonic)
+        except BeyondAssemblerError:
+            raise
+        except UnwindError:
+            pass  # it knows the name, and misses the operands
+
+
 def _run(arch: str, text: str) -> bytes:
     keystone = load()
     if arch == "arm64":
@@ -91,4 +116,4 @@ def _run(arch: str, text: str) -> bytes:
                 raise UnwindError("an operand is invalid or out of range") from None
         else:
             return code or b""
-    raise UnwindError("unknown instruction; if it belongs to an extension, write it with .inst")
+    raise BeyondAssemblerError(_UNKNOWN)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jitunwind._asm import arm64, data, engine, thumb
-from jitunwind._asm.engine import ItSlot
+from jitunwind._asm.engine import BeyondAssemblerError, ItSlot
 from jitunwind._asm.expressions import MAX_NESTING
 from jitunwind._asm.section import Section
 from jitunwind._asm.streamer import Streamer
@@ -103,16 +103,24 @@ class Interpreter:
         out.statement = statement
         if name == LABEL:
             out.symbols.define_label(operands)
+        elif operands.startswith((".req ", ".req\t")):
+            raise BeyondAssemblerError("names for registers are not supported; expand them")
         elif name.startswith("."):
             self.directive(name, operands)
         elif code := self._encoded.get((name, operands, out.slots)):
             out.append_instruction(code)
         elif name:
             reads = out.symbols.reads
-            item = _INSTRUCTIONS[out.arch](out, name, operands)
+            try:
+                item = _INSTRUCTIONS[out.arch](out, name, operands)
+            except UnwindError:
+                engine.refuse_if_lacking(out.arch, name, operands)
+                raise
             if isinstance(item, bytes) and out.symbols.reads == reads:
                 self._encoded[name, operands, out.slots] = item
             out.append_instruction(item)
+        elif operands.startswith("#"):
+            raise BeyondAssemblerError("this is for the C preprocessor; run that first")
         else:
             raise UnwindError(
                 "the comment is never closed"
@@ -124,9 +132,13 @@ class Interpreter:
         if handler := data.DIRECTIVES[self.out.arch].get(name):
             handler(self.out, operands)
         elif name.startswith(_NEEDS_EXPANSION):
-            raise UnwindError("macros, conditionals and includes are not supported; expand them")
+            raise BeyondAssemblerError(
+                "macros, conditionals and includes are not supported; expand them"
+            )
         else:
-            raise UnwindError(f"unknown directive for {self.out.arch}")
+            raise BeyondAssemblerError(
+                f"unknown directive for {self.out.arch}; leave it out if it makes no bytes"
+            )
 
     def close(self, section: Section) -> None:
         """End a section, which puts its last literal pool in place."""

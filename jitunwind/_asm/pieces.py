@@ -12,9 +12,9 @@ from jitunwind._errors import UnwindError
 
 _ADDRESS_RELOCATIONS = {4: "ADDR32", 8: "ADDR64"}
 
-# Takes the offset of some bytes, a symbol whose address only a linker knows, an addend and the kind
-# of COFF relocation ("" if there is none). Returns the number that they hold until they are linked.
-Relocate = Callable[[int, Symbol, int, str], int]
+# Takes a piece, a symbol whose address only a linker knows, an addend and the kind of COFF
+# relocation ("" if there is none). Returns the number that the piece holds until it is linked.
+Relocate = Callable[["Piece", Symbol, int, str], int]
 
 
 class Piece(ABC):
@@ -124,7 +124,7 @@ class Reference(Piece):
         value, form = evaluate(self.expression), self._form
         displacement = self._displacement(value)
         if isinstance(displacement, Symbol):
-            displacement = relocate(self.mark.offset, displacement, value.number, form.relocation)
+            displacement = relocate(self, displacement, value.number, form.relocation)
             if displacement and form.relocation.startswith("BRANCH"):
                 raise UnwindError("a branch that needs a relocation must go straight to a symbol")
         if displacement % form.reach.step:
@@ -175,7 +175,7 @@ class Fixup(Piece):
     def encode(self, relocate: Relocate) -> bytes:
         number, symbol = evaluate(self.expression)
         if symbol:
-            number = relocate(self.mark.offset, symbol, number, self._relocation)
+            number = relocate(self, symbol, number, self._relocation)
         return self._encode(number)
 
 

@@ -11,7 +11,15 @@ STRING = r'"(?:[^"\\\n]|\\.)*"'
 CHARACTER = r"'(?:[^'\\\n]|\\.)'"
 NAME = rf"(?:(?:[^\W\d]|[.$?])[\w.$?]*|{STRING})"
 
-_COMMENT = r"//.*|/\*(?s:.*?)(?:\*/|(?P<unclosed>\Z))|^[ \t]*#.*"
+# After a space, `if` and the like more often start a comment. A real one has its `endif`.
+_PREPROCESSOR = (
+    r"#(?:if|else|define|include|error)\b"
+    r"|#[ \t]*(?:(?:ifn?def|elif\w*|endif|undef)\b|define(?= +[A-Z_]{2})|include(?= *[<\"]))"
+)
+_COMMENT = (
+    r"//.*|/\*(?s:.*?)(?:\*/|(?P<unclosed>\Z))"
+    rf"|^[ \t]*(?:(?P<preprocessor>{_PREPROCESSOR})|#).*"
+)
 _COMMENTS = {
     "arm64": re.compile(rf"(?P<keep>{STRING}|{CHARACTER})|{_COMMENT}", re.MULTILINE),
     "arm": re.compile(
@@ -82,6 +90,8 @@ def _parts(line: str) -> Iterator[tuple[int, str]]:
 def _blank_comment(match: re.Match[str]) -> str:
     if match["unclosed"] is not None:
         return ";/*"  # refused as a statement, with its line
+    if match["preprocessor"]:
+        return match["preprocessor"].ljust(len(match[0]))  # likewise
     # Everything after the comment keeps its place.
     return match["keep"] or "\n".join(" " * len(line) for line in match[0].split("\n"))
 

@@ -35,6 +35,7 @@ _PACK = re.compile(
     rf"pkhbt({CONDITION})? ({_THREE_REGISTERS}(?:,lsl ?#.+)?)"
     rf"|pkhtb({CONDITION})? ({_THREE_REGISTERS},asr ?#0x[^0].*)"
 )
+_ADD_IMMEDIATE = re.compile(rf"(add|sub)(s?)({CONDITION}|) ([\w,]+),#?(-?0x[0-9a-f]+)")
 _NUMBER = re.compile(r"-?0x[0-9a-f]+")
 _HALVES = {"lower16": ("movw", 0), "upper16": ("movt", 16)}
 
@@ -82,6 +83,8 @@ def _assemble(text: str, slot: ItSlot | None) -> bytes:
     numbers = [] if ".i64 " in text else _NUMBER.findall(text)
     if any(not -(1 << 31) <= int(number, 16) < 1 << 32 for number in numbers):
         raise UnwindError("a number does not fit in 32 bits")  # keystone would cut it short
+    if (match := _ADD_IMMEDIATE.fullmatch(text)) and (code := _negated(match, slot)):
+        return code
     # Keystone lacks these two groups. Each differs by a few bits from an instruction that it has.
     if match := _EXTEND_AND_ADD.fullmatch(text):
         verb, condition, registers, rotation = match.groups("0")
@@ -93,6 +96,21 @@ def _assemble(text: str, slot: ItSlot | None) -> bytes:
         return _halfwords(first | 0xC0, second)
     # Keystone has no wide form of `sub sp, #n`.
     return engine.assemble("arm", _SP_IMMEDIATE.sub(r"\1sp,sp,", _TRAPS.get(text, text)), slot)
+
+
+def _negated(match: re.Match[str], slot: ItSlot | None) -> bytes | None:
+    """`sub #n` for `add #-n` and the reverse, where llvm-mc prefers that."""
+    verb, sets_flags, condition, registers, number = match.groups()
+    first, *others = map(THUMB.register, registers.split(","))
+    has_alias = others or (verb, sets_flags) == ("add", "")
+    if has_alias and 0 < (size := -int(number, 16) % (1 << 32)) < 1 << 24:
+        opposite = "sub" if verb == "add" else "add"
+        width = ".w" if verb == "sub" and others == ["sp"] != [first] else ""
+        with suppress(UnwindError):
+            text = f"{opposite}{sets_flags}{condition}{width} {registers},#{size:#x}"
+            code = _assemble(text, slot)
+            return code if len(code) == 2 or not sets_flags else None
+    return None
 
 
 def _wide(text: str, slot: ItSlot | None) -> tuple[int, ...]:

@@ -17,11 +17,12 @@ from jitunwind._infer import infer_function
 from jitunwind._infer.fragments import Form
 from jitunwind._isa import architecture
 from jitunwind._isa.steps import CONDITION_NUMBERS
-from jitunwind._rules import Rules
+from jitunwind._rules import LEAF, Rules
 from jitunwind._rules.premises import Premises, checked_premises
 from jitunwind._source.relocations import Relocation, pointed_outside
 from jitunwind._verify import verify
 from jitunwind._xdata.block import Block
+from jitunwind._xdata.regions import blocks_for
 from jitunwind._xdata.unfold import NO_END
 
 _COMMON_BOUNDARIES = (".seh_endprologue", ".seh_startepilogue", ".seh_endepilogue")
@@ -75,6 +76,7 @@ class Function:
     helper_calls: Mapping[int, int] = field(default_factory=dict)  # as for `infer`
     stated: Premises | None = None  # all options of `analyze`, if its file can give them
     address: int | None = None
+    is_leaf: bool = False  # it is known to make no frame, on any path
 
     @property
     def is_inferred(self) -> bool:
@@ -83,7 +85,14 @@ class Function:
     def encode(self, *, layout: str, max_fragment: int | None, no_regions: str = "") -> list[Block]:
         if self.is_inferred:
             with self.blamed():
-                return self._inferred(layout, max_fragment, no_regions)
+                try:
+                    return self._inferred(layout, max_fragment, no_regions)
+                except UnwindError:
+                    if not self.is_leaf or self.handler:
+                        raise
+                # Where a leaf's jumps lead makes no difference to its unwind info.
+                limit = checked_max_size(max_fragment)
+                return blocks_for(self._rules(), compact=is_compact(layout), max_size=limit)
         with self.blamed():
             replay = _Replay(self, layout)
         with self.blamed(lambda: replay.place):
@@ -108,6 +117,8 @@ class Function:
             return bytes(dwarf.eh_frame(blocks or self._rules(), address=address))
 
     def _rules(self) -> Rules:
+        if self.is_leaf:
+            return Rules(self.arch, len(self.code), {0: LEAF})
         code = pointed_outside(self.code, self.relocations)
         return analyze(self.arch, code, **vars(self.premises))
 

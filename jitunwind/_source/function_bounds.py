@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 from jitunwind._analysis.flow import Setting, Walk
@@ -83,7 +84,7 @@ class FunctionFinder:
         relocated = dict.fromkeys(relocation.offset for relocation in relocations)
         self._program = Program(self._arch, [Segment(0, code)], relocated=relocated, partial=True)
         self._instruction = self._program.instruction_at
-        self._blame = blame
+        self._blame, self._kept = blame, {"sp", *self._arch.preserved}
 
     def functions(
         self, labels: list[Label], uses: SymbolUses, taken: list[Span], *, is_mixed: bool
@@ -109,17 +110,35 @@ class FunctionFinder:
                 if has_frame or not is_mixed:
                     yield label, (function.start, stop)
 
+    def is_leaf(self, start: int, end: int) -> bool:
+        """Whether nothing in it could make a frame, wherever it is entered and wherever it jumps.
+
+        Data is read as code too, since it may be meant so.
+        """
+        at = start
+        while at < end:
+            instruction, item = self._instruction(at), self._lines.at(at)
+            is_unknown = instruction.flow == "invalid" and item.kind == "instruction"
+            if is_unknown or instruction.flow == "call" or instruction.writes & self._kept:
+                return False
+            # On Thumb, data may look like the first half of the instruction after it.
+            at += instruction.size if item.kind == "instruction" else self._arch.unit
+        return start < end
+
     def check_entries(self, functions: list[tuple[str, int, int, bool]]) -> None:
         """Inference takes a function to be entered at its start only, and left to another's.
 
-        Each function is its name, start and end, and whether it is inferred.
+        Each function is its name, start and end, and whether it is inferred. A leaf may be
+        entered anywhere.
         """
         functions = sorted(functions, key=lambda function: function[1])
-        starts = [function[1] for function in functions]
+        starts, is_leaf = [function[1] for function in functions], cache(self.is_leaf)
         for _, start, end, is_inferred in functions:
             for at, target in self._lines.section.references(start, end):
                 name, low, high, other_is_inferred = functions[bisect_right(starts, target) - 1]
                 if not (low < target < high and (is_inferred or other_is_inferred)):
+                    continue
+                if is_leaf(low, high):
                     continue
                 instruction = self._instruction(at)
                 if instruction.flow == "call" and target != at + instruction.size:
@@ -185,7 +204,8 @@ class FunctionFinder:
             doubt = "a target of the indirect jump before it"
         else:
             doubt = ""
-        if doubt and label.symbol in uses.addressed:
+        # From code without a frame, a jump to a case is as good as a tail call.
+        if doubt and label.symbol in uses.addressed and self._has_frame(before):
             cause = (
                 f"this may be a function, or {doubt}; "
                 "mark a function with .globl, and begin any other name with .L"
@@ -200,8 +220,7 @@ class FunctionFinder:
 
     def _has_frame(self, function: _Candidate) -> bool:
         """Whether it changes sp, or a register that its caller gets back."""
-        kept = {"sp", *self._arch.preserved}
-        return any(self._instruction(at).writes & kept for at in function.walk.states)
+        return any(self._instruction(at).writes & self._kept for at in function.walk.states)
 
     def _end(self, function: _Candidate) -> int:
         """After the last instruction, even one that is written as data."""

@@ -9,10 +9,11 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from jitunwind._asm import data, syntax
-from jitunwind._asm.expressions import Symbol
+from jitunwind._asm.engine import BeyondAssemblerError
+from jitunwind._asm.expressions import Symbol, evaluate
 from jitunwind._asm.interpreter import Interpreter, Repeat
 from jitunwind._asm.marks import Mark
-from jitunwind._asm.pieces import unresolved
+from jitunwind._asm.pieces import Piece, unresolved
 from jitunwind._asm.section import Section
 from jitunwind._asm.streamer import Streamer
 from jitunwind._asm.syntax import LABEL, Statement, expect, quote, split, symbol_name
@@ -25,10 +26,13 @@ from jitunwind._source.relocations import Relocation
 from jitunwind._source.text import decode
 
 _IF_RAW = "for machine code, give --input binary or --input hex"
+_OBJECT_ROUTE = (
+    "or build the file with your own assembler, and run `jitunwind verify` on the object"
+)
 
 # These change neither the code nor its unwind info.
 _IGNORED = re.compile(
-    r"\.(?:extern|weak_anti_dep|scl|file|ident|loc|size|addrsig(?:_sym)?|comm"
+    r"\.(?:extern|scl|file|ident|loc|size|addrsig(?:_sym)?|comm"
     r"|linkonce|thumb_func|arch(?:_extension)?|cpu|fpu|eabi_attribute|cv_\w+|cfi_\w+)"
 )
 # Nothing in these sections bears on the code, and they have directives of their own.
@@ -109,13 +113,19 @@ class _Reader(Interpreter):
         self._line_tables: dict[Section, LineTable] = {}
         self._labels: dict[Section, list[Label]] = defaultdict(list)
         self._exported: set[str] = set()
+        self._anti_dependencies: set[str] = set()
         self._linked: dict[Section, tuple[bytes, list[Relocation]]] = {}
         self._repeat_depth = 0
         self._is_assembly = False  # some statement has made sense
 
     def blame(self, statement: Statement, error: UnwindError) -> UnwindError:
-        may_be_raw = not self._is_assembly and not statement.name.startswith(".")
-        cause = f"{statement}: {error.cause}" + f" ({_IF_RAW})" * may_be_raw
+        may_be_raw = not self._is_assembly and not (
+            statement.name or statement.operands
+        ).startswith((".", "#"))
+        cause = f"{statement}: {error.cause}"
+        if isinstance(error, BeyondAssemblerError):
+            cause += f", {_OBJECT_ROUTE}"
+        cause += f" ({_IF_RAW})" * may_be_raw
         return UnwindError(cause, place=self._place(statement))
 
     def _place(self, statement: Statement) -> str:
@@ -170,6 +180,10 @@ class _Reader(Interpreter):
                 self._described.is_function = derived_type == _COFF_FUNCTION_TYPE
         elif name in _EXPORTS:
             self._exported.update(each.strip('"') for each in split(operands))
+        elif name == ".weak_anti_dep":
+            self._anti_dependencies.update(map(symbol_name, split(operands)))
+        elif name == ".set" and symbol_name(expect(operands, 2)[0]) in self._anti_dependencies:
+            pass  # ARM64EC makes two names stand for each other, and the linker picks one
         elif name == ".lcomm":
             self._reserve(*expect(operands, 2, 3))
         elif not _IGNORED.fullmatch(name):
@@ -290,31 +304,47 @@ class _Reader(Interpreter):
             for at, symbol in uses.calls[section]
             if symbol.name in self._helpers
         ]
-        return [
-            Origin(self._function(each, *span, helper_calls), lines, each.opening, each.closing)
-            for each, span in found
-        ]
+        origins = []
+        for each, span in found:
+            is_leaf = not each.notes and finder.is_leaf(*span)
+            function = self._function(each, *span, helper_calls, is_leaf=is_leaf)
+            origins.append(Origin(function, lines, each.opening, each.closing))
+        return origins
 
     def _encode(self, section: Section) -> tuple[bytes, list[Relocation]]:
         relocations = []
 
-        def relocate(address: int, symbol: Symbol, addend: int, kind: str) -> int:
-            is_private = (
-                symbol.name.startswith(_PRIVATE_PREFIXES[self.out.arch]) or symbol.is_nameless
-            )
+        def relocate(piece: Piece, symbol: Symbol, addend: int, kind: str) -> int:
+            is_private = self._is_private(symbol)
             if not kind or (is_private and symbol.mark is None):
                 raise unresolved(symbol)
             name = symbol.name
-            if is_private and symbol.mark:  # it is not in the object file, but its section is
+            if symbol.mark and (alias := self._alias_of(symbol, piece)):
+                name, addend = alias.name, addend - evaluate((alias,)).number
+            elif is_private and symbol.mark:  # it is not in the object file, but its section is
                 name = symbol.mark.layout.section_name
                 addend += symbol.mark.offset
-            relocations.append(Relocation(address, kind, name, addend))
+            relocations.append(Relocation(piece.mark.offset, kind, name, addend))
             return addend
 
         return section.encode(self.blame, relocate), relocations
 
+    def _is_private(self, symbol: Symbol) -> bool:
+        return symbol.name.startswith(_PRIVATE_PREFIXES[self.out.arch]) or symbol.is_nameless
+
+    def _alias_of(self, label: Symbol, piece: Piece) -> Symbol | None:
+        """The name by which a piece refers to a label, if a linker will see that name."""
+        names = (it for it in piece.symbols if it.expression and not self._is_private(it))
+        return next((name for name in names if evaluate((name,)).symbol is label), None)
+
     def _function(
-        self, procedure: _Procedure, start: int, end: int, helper_calls: list[tuple[int, int]]
+        self,
+        procedure: _Procedure,
+        start: int,
+        end: int,
+        helper_calls: list[tuple[int, int]],
+        *,
+        is_leaf: bool,
     ) -> Function:
         section, linked = procedure.section, self._linked
         code, relocations = linked[section]
@@ -341,6 +371,7 @@ class _Reader(Interpreter):
                 for mark, s, raw in procedure.notes
             ],
             helper_calls={at - start: change for at, change in helper_calls[calls]},
+            is_leaf=is_leaf,
             place=self._place(procedure.opening),
             place_of=lambda offset: self._place(lines.at(start + offset).statement),
         )

@@ -20,11 +20,20 @@ def _register_numbers(bank: str, text: str) -> list[int]:
     numbers: set[int] = set()
     for item in text[1:-1].split(","):
         first, dash, last = item.partition("-")
-        low, high = _register_number(bank, first), _register_number(bank, last if dash else first)
+        low, high = _span(bank, first)[0], _span(bank, last if dash else first)[-1]
         if low > high:
             raise UnwindError(f"the range {quote(item)} runs backwards")
         numbers.update(range(low, high + 1))
     return sorted(numbers)
+
+
+def _span(bank: str, text: str) -> range:
+    """A q register is two d registers."""
+    if bank == "d" and text.strip().startswith("q"):
+        number = _register_number("q", text)
+        return range(2 * number, 2 * number + 2)
+    number = _register_number(bank, text)
+    return range(number, number + 1)
 
 
 def _register_number(bank: str, text: str) -> int:

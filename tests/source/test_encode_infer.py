@@ -130,7 +130,7 @@ def test_a_relocated_branch_is_a_tail_call(saved, arch, source):
         ("nop\nf: ret", (), 1, "belongs to no function"),
         (f"f: {PUSH}\n1: {POP}; ret\ng: b 1b", (), 3, "into the middle of `f`"),
         (f"f: {PUSH}\nbl 1f\n{POP}; ret\n1: ret", (), 2, "label that is not local"),
-        ("f: adr x0, g; br x0\ng: ret", (), 2, "or a target of the indirect jump"),
+        (f"f: {PUSH}; adr x0, g; br x0\ng: ret", (), 2, "or a target of the indirect jump"),
         (f"f: {PUSH}; bl abort\ng: brk #1; .data; .quad g", (), 2, "where the call before it"),
         (f"f: {PUSH}\nmov x0, #1\n.globl g; g: b g", (), 2, "runs on into the next function"),
         ("c0035fd6", ("--input", "hex", "--helper", "8=16"), 1, "no call is here"),
