@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
+from jitunwind._analysis.assumptions import setting_for
 from jitunwind._errors import UnwindError
 from jitunwind._isa import BY_NAME, Architecture, architecture, fields
 from jitunwind._rules import Rule
@@ -138,6 +139,7 @@ def _function(arch: Architecture, item: object, index: int) -> JsonFunction:
             outside=optional("outside", _outside, []),
             handler=optional("handler", _handler),
         )
+        setting_for(arch, code, function.premises)  # refuses an option at the wrong instruction
         start = function.offset if function.address is None else function.address
         if start % arch.unit or (start + len(code)) >> 8 * arch.word:
             hint = "; leave out the Thumb bit" if start & arch.thumb_bit else ""

@@ -1,14 +1,18 @@
 """Reads functions in JSON, with their blocks or their `.eh_frame`, as binaries."""
 
 import json
+from bisect import bisect_right
 from collections.abc import Iterator
 from operator import attrgetter
 
+from jitunwind._analysis.flow import Setting, Walk
 from jitunwind._analysis.program import Program, Segment
+from jitunwind._analysis.state import entry_state
 from jitunwind._binaries.binary import Binary, Place, UnwindEntry
 from jitunwind._binaries.contents import Contents
+from jitunwind._binaries.fdes import entries_of
 from jitunwind._binaries.function_json import JsonFunction, parse
-from jitunwind._cfi.reader import FdeEntry, read_fdes
+from jitunwind._cfi.reader import read_fdes
 from jitunwind._errors import UnwindError
 from jitunwind._rules.function import trusted_rules
 from jitunwind._xdata.block import Block, decoded
@@ -19,7 +23,8 @@ _MOST_CODE_BYTES = 1020  # in one `.xdata`
 
 def is_json(data: bytes) -> bool:
     """Whether a file starts as a JSON object or list does."""
-    return data[:512].decode(json.detect_encoding(data), "ignore").lstrip().startswith(("{", "["))
+    text = data[:512].decode(json.detect_encoding(data), "replace")
+    return text.lstrip().startswith(("{", "["))
 
 
 def read_functions(data: bytes, arch: str | None = None) -> list[Binary]:
@@ -34,10 +39,9 @@ def read_functions(data: bytes, arch: str | None = None) -> list[Binary]:
     for function in functions:
         has_blocks, has_cfi = function.blocks is not None, function.eh_frame is not None
         if has_blocks or not (has_cfi or prefers_cfi):
-            binaries.append(_binary(function, _of_blocks(function, contents), has_cfi=False))
+            binaries.append(_binary(function, contents, has_cfi=False))
         if has_cfi or prefers_cfi:
-            binaries.append(_binary(function, _of_fdes(function), has_cfi=True))
-        contents.spend(len(function.name) * len(binaries[-1].entries))
+            binaries.append(_binary(function, contents, has_cfi=True))
     return binaries
 
 
@@ -45,22 +49,25 @@ def _start(function: JsonFunction) -> int:
     return function.offset if function.address is None else function.address
 
 
-def _binary(function: JsonFunction, found: Iterator[UnwindEntry], *, has_cfi: bool) -> Binary:
-    start, length, entries = _start(function), len(function.code), list(found)
+def _binary(function: JsonFunction, contents: Contents, *, has_cfi: bool) -> Binary:
+    start, length = _start(function), len(function.code)
+    program, whole = _program(function, start, works=has_cfi), range(start, start + length)
+    entries = _of_fdes(function, program) if has_cfi else [*_of_blocks(function, contents)]
+    entries += [*_uncovered(program, whole, entries)]
     section = function.section if function.address is None else None
     for entry in entries:
-        entry.names = [function.name]
+        entry.names = [contents.charged(function.name)]
         if section is not None and entry.start is not None:
-            entry.place = Place(section, 1, entry.start)
+            entry.place = Place(contents.charged(section), 1, entry.start)
     return Binary(
         "JSON",
         _MACHINES[function.arch.name],
-        _program(function, start, works=has_cfi),
+        program,
         [entry.block for entry in entries if entry.block and entry.index is not None],
         entries,
         {start: [function.name]},
         has_cfi=has_cfi,
-        code=[range(start, start + length)],
+        code=[whole],
         functions={start: length},
         sections=[] if section is None else [(0, Place(section, 1, 0))],
     )
@@ -69,7 +76,7 @@ def _binary(function: JsonFunction, found: Iterator[UnwindEntry], *, has_cfi: bo
 def _program(function: JsonFunction, start: int, *, works: bool) -> Program:
     premises, relocations = function.premises, function.relocations
     return Program(
-        premises.convention(function.arch),
+        function.arch,
         [Segment(start, function.code)],
         relocated={start + each.offset: None for each in relocations},
         partial=True,
@@ -90,10 +97,11 @@ def _of_blocks(function: JsonFunction, contents: Contents) -> Iterator[UnwindEnt
         entry = UnwindEntry(placed.start, block.packed or 0, block=placed, handler_name=handler)
         try:
             entry.record = decoded(function.arch, block.packed, block.xdata)
-            _require_inside(function, "block", block.start, block.end)
-            entry.index, listed = listed, listed + 1
+            entry.problem = _outside(function, block.start, block.end)
         except UnwindError as error:
-            entry.problem, entry.record = error.cause, None
+            entry.problem = error.cause
+        if not entry.problem:
+            entry.index, listed = listed, listed + 1
         contents.spend(_codes_read(entry, block) + len(handler or ""))
         yield entry
 
@@ -105,31 +113,41 @@ def _codes_read(entry: UnwindEntry, block: Block) -> int:
     return min(len(block.xdata or b""), _MOST_CODE_BYTES) ** 2
 
 
-def _of_fdes(function: JsonFunction) -> Iterator[UnwindEntry]:
+def _of_fdes(function: JsonFunction, program: Program) -> list[UnwindEntry]:
     fdes = list(read_fdes(function.arch, function.eh_frame or b"", function.eh_frame_address))
-    origin = function.address
+    origin, length = function.address, len(function.code)
     if origin is None:  # the code starts where its first FDE does
         origin = min((fde.start for fde in fdes if fde.start is not None), default=0)
-    for fde in sorted(fdes, key=lambda fde: fde.start or 0):
-        yield _of_fde(function, fde, (origin if fde.start is None else fde.start) - origin)
+    for fde in fdes:
+        offset = 0 if fde.start is None else fde.start - origin
+        if cause := _outside(function, offset, offset + fde.length):
+            fde.problem, fde.rules, fde.length, offset = UnwindError(cause), None, 0, 0
+        fde.start = _start(function) + offset
+        if fde.rules and fde.length == length:
+            fde.rules = trusted_rules(function.arch, length, fde.rules, function.premises)
+    return entries_of(fdes, program, {})
 
 
-def _of_fde(function: JsonFunction, fde: FdeEntry, offset: int) -> UnwindEntry:
-    start, length = _start(function), len(function.code)
-    try:
-        _require_inside(function, "FDE", offset, offset + fde.length)
-    except UnwindError as error:
-        offset, fde.rules, fde.problem = 0, None, fde.problem or error
-        fde.length = min(fde.length, length)
-    fde.start = start + offset
-    if fde.rules and fde.length == length:
-        fde.rules = trusted_rules(function.arch, length, fde.rules, function.premises)
-    return UnwindEntry(fde.start, problem=str(fde.problem) if fde.problem else None, fde=fde)
+def _outside(function: JsonFunction, start: int, end: int) -> str | None:
+    if start >= 0 and end <= len(function.code):
+        return None
+    return (
+        f"it runs from offset {start:#x} to {end:#x}, but the code has {len(function.code)} bytes"
+    )
 
 
-def _require_inside(function: JsonFunction, what: str, start: int, end: int) -> None:
-    if start < 0 or end > len(function.code):
-        raise UnwindError(
-            f"the {what} runs from offset {start:#x} to {end:#x}, "
-            f"but the code has {len(function.code)} bytes"
-        )
+def _uncovered(program: Program, whole: range, entries: list[UnwindEntry]) -> Iterator[UnwindEntry]:
+    """A bad entry for the first instruction that is left out, although it has a frame."""
+    starts, ends = [each.start or 0 for each in entries], [each.end or 0 for each in entries]
+    has_gap = [*starts, whole.stop] != [whole.start, *ends]
+    if not (entries and has_gap) or any(each.problem for each in entries):
+        return
+    setting = Setting(program, lambda at: whole if at in whole else None)
+    walk = Walk(setting).enter(whole.start, entry_state(program.arch))
+    for pc, state in sorted(walk.states.items()):
+        is_covered = (count := bisect_right(starts, pc)) and pc < ends[count - 1]
+        instruction = program.instruction_at(pc)
+        has_frame = pc in walk.calls or "sp" in instruction.writes or not state.is_frameless
+        if has_frame and not is_covered:
+            yield UnwindEntry(pc, problem=f"no entry covers `{instruction.text}`, which needs one")
+            return

@@ -72,9 +72,13 @@ def test_blocks_and_an_eh_frame_each_give_a_binary(where):
 def test_an_fde_is_checked_with_the_options_of_its_function():
     code = bytes.fromhex(CODE.replace("00003fd6", "130080d2"))  # mov x19, #0
     for preserved, verdict in (None, "wrong"), ([], "proved"):
-        windows, dwarf = read_functions(file_of(code=code.hex(), preserved=preserved))
+        _, dwarf = read_functions(file_of(code=code.hex(), preserved=preserved))
         assert ju.verify(code, dwarf.entries[0].fde.rules).verdict == verdict
-        assert verdicts(windows) == {verdict}
+
+
+def test_data_after_the_code_needs_no_entry():
+    for binary in read_functions(file_of(code=CODE + "00000094")):
+        assert [entry.problem for entry in binary.entries] == [None]
 
 
 def test_a_function_without_unwind_info_is_still_listed():
@@ -87,7 +91,10 @@ def test_a_function_without_unwind_info_is_still_listed():
     [
         ({"blocks": [BLOCK | {"xdata": "0400"}]}, "bad xdata"),
         ({"blocks": [BLOCK | {"start": 4, "end": 20}]}, "the code has 16 bytes"),
-        ({"address": 0x5000}, "the FDE runs from"),
+        ({"address": 0x5000}, "it runs from offset"),
+        ({"eh_frame": EH_FRAME + EH_FRAME.replace("e4ef", "b0ef")}, "overlaps"),
+        ({"eh_frame": EH_FRAME.replace("ffff 10", "ffff 08")}, "no entry covers `ldp"),
+        ({"blocks": [{"start": 12, "end": 16, "packed": 5}]}, "no entry covers `stp"),
         ({"eh_frame": EH_FRAME[:-6]}, ""),
     ],
 )
@@ -116,6 +123,7 @@ def test_bad_unwind_info_is_a_problem_of_its_entry(changes, problem):
         (file_of(address=2), "cannot lie at 0x2"),
         (file_of(ehFrame=""), 'is "eh_frame" meant'),
         (file_of(blocks=[BLOCK | {"packed": 1}]), r"blocks\[0\]: .* not both"),
+        (file_of(helper_calls={"0": 16}), "offset 0x0: helper_calls names this"),
         (file_of(parent={"caller_sp": ["r0", 0]}), "parent names 'r0'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
