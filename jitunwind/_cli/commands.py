@@ -54,6 +54,8 @@ def run(arguments: Sequence[str] | None) -> int:
         console.complain("jitunwind: out of memory")
         return _CANNOT_RUN
     except Exception as error:  # Python would exit with 1, which says that the input is wrong
+        if isinstance(error.__cause__, KeyboardInterrupt):  # wrapped while a class was being made
+            raise error.__cause__ from None
         console.complain(f"jitunwind: internal error, please report it: {error!r}")
         return _CANNOT_RUN
     return status
