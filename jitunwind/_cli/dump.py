@@ -7,6 +7,8 @@ from jitunwind._analysis.program import Program, Segment
 from jitunwind._binaries.binary import Binary, UnwindEntry
 from jitunwind._cli import console, selection
 from jitunwind._dump import Listing, Part, heading, listing, record_lines, rule_lines
+from jitunwind._dump.picture import frame_picture
+from jitunwind._errors import UnwindError
 from jitunwind._xdata.block import Block
 from jitunwind._xdata.record import Record
 
@@ -15,6 +17,12 @@ _DEBUG_INFO = (b"DXBC", b"BC\xc0\xde")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     selection.add_arguments(parser)
+    parser.add_argument(
+        "--at",
+        metavar="ADDRESS",
+        type=selection.address,
+        help="draw the frame before the instruction at this address; implies --address",
+    )
     parser.add_argument("--gc", action="store_true", help="also show a .NET image's GC info")
     parser.add_argument(
         "--gc-version",
@@ -26,6 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     data = selection.read(options)
+    if options.at is not None:
+        return _draw(data, options)
     if data.startswith(_DEBUG_INFO):
         from jitunwind._cli import dump_dxil  # slow to import
 
@@ -71,6 +81,27 @@ def run(options: argparse.Namespace) -> int:
             summary += f"; {dotnet.runtime}, GC info version {dotnet.version}"
         console.show([summary, *lines])
     return selection.status(file, has_faults=bool(bad))
+
+
+def _draw(data: bytes, options: argparse.Namespace) -> int:
+    """Each member of an archive has its own addresses, so several entries may cover one."""
+    if options.json or options.name or options.address or options.gc or options.gc_version:
+        raise console.CannotRunError("--at takes no other option")
+    file, options.address = selection.load(data, options), [options.at]
+    lists = selection.chosen([(binary, binary.entries) for binary in file.binaries], options)
+    lines: list[str] = []
+    for binary, entries in zip(file.binaries, lists, strict=True):
+        for entry in entries:
+            source, start = entry.fde.rules if entry.fde else entry.block, entry.start or 0
+            title = selection.title(binary, entry)
+            if entry.problem or not source:
+                raise UnwindError(entry.problem or "", place=title)
+            is_virtual = options.at >= (entry.end or 0)
+            with selection.as_a_whole(options):
+                at = options.at - binary.image_base * is_virtual
+                lines += [title, *frame_picture(binary.program, start, source, at)]
+    console.show(lines)
+    return selection.status(file, has_faults=False)
 
 
 def _listing(program: Program, block: Block, record: Record) -> Listing:

@@ -29,17 +29,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--address",
         action="append",
         default=[],
-        type=_address,
+        type=address,
         help="only the entry that covers this RVA or virtual address, such as 0x1a40",
     )
     parser.add_argument("--arch", choices=["arm64", "arm"], help="of JSON that does not say")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def _address(text: str) -> int:
+def address(text: str) -> int:
     with suppress(ValueError):
-        if 0 <= (address := int(text, 0)) < 1 << 64:
-            return address
+        if 0 <= (number := int(text, 0)) < 1 << 64:
+            return number
     raise argparse.ArgumentTypeError(f"expected an address such as 0x1a40, not {text!r}")
 
 
@@ -125,7 +125,7 @@ class _Filters:
         yield from (f"is named {name}" for name in self._names if name not in self._matched)
         reached = 0
         for first, stop in sorted({*self._covered, (len(self._addresses),) * 2}):
-            yield from (f"covers {address:#x}" for address in self._addresses[reached:first])
+            yield from (f"covers {at:#x}" for at in self._addresses[reached:first])
             reached = max(reached, stop)
 
 

@@ -5,7 +5,9 @@ from functools import lru_cache
 from itertools import chain
 from typing import NamedTuple
 
-from jitunwind._analysis.program import Segment, code_bytes
+from jitunwind._analysis.program import Program, Segment, code_bytes
+from jitunwind._dump.picture import frame_picture
+from jitunwind._errors import UnwindError, integer
 from jitunwind._isa import architecture
 from jitunwind._isa.steps import Code
 from jitunwind._rules import Rules
@@ -42,11 +44,25 @@ class Part:
 Listing = list[tuple[int, Part]]
 
 
-def dump(code: bytes, blocks: Rules | Iterable[Block], *, body: bool = False) -> str:
-    """A readable listing of a function's blocks or rules. `code` starts where offsets count from.
+def dump(
+    code: bytes, blocks: Rules | Iterable[Block], *, body: bool = False, at: int | None = None
+) -> str:
+    """Lists each unwind code, or each rule, beside its instruction.
 
-    With `body`, the instructions that have no code or no new rule are listed too.
+    Args:
+        code: The machine code, from where the offsets count.
+        blocks: The blocks of a function, or its `Rules`.
+        body: Also list the instructions that have no code or no new rule.
+        at: In place of the listing, draw the frame before the instruction at this offset.
+
+    Returns:
+        Text for people to read. Its form may change.
+
+    Raises:
+        UnwindError: A block does not decode, or `at` is at no instruction of the function.
     """
+    if at is not None:
+        return "\n".join(_picture(code_bytes(code), blocks, integer(at, "at")))
     if isinstance(blocks, Rules):
         return "\n".join(rule_lines(code_bytes(code), blocks, body=body))
     section, lines = Segment(0, code_bytes(code)), []
@@ -58,6 +74,16 @@ def dump(code: bytes, blocks: Rules | Iterable[Block], *, body: bool = False) ->
             parts[2:] = [*chain.from_iterable(zip(before, parts[2:], strict=True)), last]
         lines += [heading(block), *record_lines(block, record, parts)]
     return "\n".join(lines)
+
+
+def _picture(code: bytes, blocks: Rules | Iterable[Block], at: int) -> list[str]:
+    if isinstance(blocks, Rules):
+        return frame_picture(Program(blocks._arch, [Segment(0, code)]), 0, blocks, at)
+    for block in block_list(blocks):
+        if block.start <= at < block.end:
+            program = Program(architecture(block.arch), [Segment(0, code)])
+            return frame_picture(program, block.start, block, at)
+    raise UnwindError("no block covers it", offset=at)
 
 
 def rule_lines(code: bytes, rules: Rules, start: int = 0, *, body: bool = False) -> list[str]:
