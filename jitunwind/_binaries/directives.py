@@ -41,7 +41,7 @@ _RELOCATIONS = {
 }
 # The advice at the end of a refusal is for callers of `infer` and `analyze`.
 _ADVICE = re.compile(
-    r"(; |, or |: )[^;,:]*(`(entries|jumps|outermost|parent|preserved)\b|helper_calls).*"
+    r"(; |, or )[^;]*?`(entries|jumps|outermost|parent|preserved)\b[^)]*|: state how far with .*"
 )
 _PLAIN_NAME = re.compile(r"[A-Za-z_.$][\w.$]*", re.ASCII)
 _CONTEXT = 1  # instructions to show on each side of one that has directives

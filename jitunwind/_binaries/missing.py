@@ -8,14 +8,13 @@ import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from heapq import heappop, heappush
 from operator import attrgetter
 from typing import NamedTuple
 
 from jitunwind._analysis.flow import Setting, Walk
 from jitunwind._analysis.function import Analysis
-from jitunwind._analysis.paths import Paths
+from jitunwind._analysis.paths import Exit, Paths
 from jitunwind._analysis.state import entry_state
 from jitunwind._binaries.binary import Binary
 from jitunwind._isa import ARM64, THUMB
@@ -41,7 +40,7 @@ class Missing(NamedTuple):
 
 def missing_entries(binary: Binary) -> list[Missing]:
     """In address order."""
-    return list(_Search(binary).run())
+    return sorted(_Search(binary).run())
 
 
 def function_end(binary: Binary, start: int) -> int | None:
@@ -49,9 +48,7 @@ def function_end(binary: Binary, start: int) -> int | None:
     for entry in binary.entries:
         if entry.start == start and entry.end:
             return entry.end
-    search = _Search(binary)
-    room = search.room(start, _holding(binary.code, start))
-    return search.end_of(search.walk(room), room) if room else None
+    return _Search(binary).end_of(start)
 
 
 class _Search:
@@ -64,106 +61,130 @@ class _Search:
         self._unreadable = {start for start, end in spans.items() if not end}
         self._covered = [range(start, end) for start, end in sorted(spans.items()) if end]
         self._gaps = list(_without(binary.code, self._covered))
-        self._declared = {*binary.functions, *binary.exported}
-        self._borders = sorted({*self._declared, *spans})
+        self._callers = self._find_callers()
+        # An image may be stripped. In an object, a callee without a name may be a subroutine.
+        called = self._callers.keys() & binary.names if binary.sections else self._callers
+        self._starts = {*binary.functions, *binary.exported, *called, *spans}
+        self._borders, self._labels = sorted(self._starts), sorted({*binary.names, *self._callers})
 
     def run(self) -> Iterator[Missing]:
-        binary, done = self._binary, 0
-        pending = sorted({*binary.names, *self._declared, *self._callers})
-        seen, labels = set(pending), set[int]()
-        found: list[Missing] = []
+        pending, done = sorted({*self._starts, *self._labels}), set[int]()
+        reached, jumped_to = set[int](), set[int]()
         while pending:
             start = heappop(pending)
-            is_label = start in labels and start not in self._declared
-            is_inside = found and found[-1].start <= start < done
-            room = self.room(start, _holding(self._gaps, start))
-            if not room or is_label or is_inside:
+            is_label = start in reached and start not in self._starts
+            room = self._room(start, _holding(self._gaps, start))
+            if not room or is_label or start in done or self._is_excused(start):
                 continue
-            walk = self.walk(room)
-            if not self._is_code(start, walk):
+            walk = self._walk(room)
+            if start not in jumped_to and not self._is_code(start, walk):
                 continue
-            labels.update(walk.states)
-            end, reason = self.end_of(walk, room), self._reason(walk)
-            if start in self._unreadable or self._is_of_the_toolchain(start):
-                continue
+            done.add(start)
+            walk = self._with_cases(walk, room)
+            end, reason = self._end(walk, room), self._reason(walk)
+            reached.update(range(start, end, self._program.arch.unit) if reason else walk.states)
             if reason:
-                found.append(Missing(start, done := end, reason))
-            else:  # a thunk or a veneer leads to a function
-                for target in {each.target for each in walk.exits.values() if each.kind == "jump"}:
-                    if target is not None and target not in seen:
-                        seen.add(target)
-                        heappush(pending, target)
-        yield from sorted(found)
+                yield Missing(start, end, reason)
+            for kind, _, target in walk.exits.values():
+                # A thunk or a veneer leads to a function, but a frame may go on anywhere.
+                is_function = not reason or target in self._binary.names
+                if kind == "jump" and is_function and target is not None:
+                    jumped_to.add(target)
+                    heappush(pending, target)
 
-    def room(self, start: int, within: range | None) -> range:
+    def end_of(self, start: int) -> int | None:
+        room = self._room(start, _holding(self._binary.code, start))
+        return self._end(self._with_cases(self._walk(room), room), room) if room else None
+
+    def _room(self, start: int, within: range | None) -> range:
         """As far as the function at `start` can reach."""
         if within is None or start % self._program.arch.unit:
             return range(0)
         if size := self._binary.functions.get(start):
             # Its size may take in data, but not code that has an entry.
-            segment = self._program.segment_at(start)
-            limit = segment.address + len(segment.data) if segment else start
             count = bisect_right(self._covered, start, key=attrgetter("start"))
             following = [each.start for each in self._covered[count : count + 1]]
+            segment = self._program.segment_at(start)
+            limit = segment.address + len(segment.data) if segment else start
             return range(start, min(start + size, limit, *following))
-        borders = self._borders if self._binary.sections else self._borders_of_an_image
-        count = bisect_right(borders, start)
-        return range(start, min([within.stop, *borders[count : count + 1]]))
+        return range(start, _next(self._borders, start, within.stop))
 
-    @cached_property
-    def _borders_of_an_image(self) -> list[int]:
-        """Its symbols may be stripped. In an object, a call that names none is of a subroutine."""
-        return sorted({*self._borders, *self._callers})
-
-    def walk(self, room: range) -> Paths:
-        """Code that no branch reaches counts only if a computed jump may."""
+    def _walk(self, room: range) -> Paths:
         setting = Setting(self._program, lambda at: room if at in room else None)
         setting.functions = self._callers
-        analysis = Analysis(Walk(setting).enter(room.start, entry_state(self._program.arch)))
-        if any(not state.is_frameless for state in analysis.open_jumps.values()):
-            analysis.guess_gaps([room])
-        return analysis.whole
+        return Walk(setting).enter(room.start, entry_state(self._program.arch))
 
-    def end_of(self, walk: Paths, room: range) -> int:
-        if walk.doubts or self._binary.functions.get(room.start):
+    def _with_cases(self, walk: Paths, room: range) -> Paths:
+        """Code that no branch reaches counts only if a computed jump may, up to the next label."""
+        analysis = Analysis(walk)
+        is_delimited = self._binary.sections or self._binary.functions.get(room.start)
+        jumps = analysis.open_jumps.values()
+        if walk.open_tables or any(is_delimited or not state.is_frameless for state in jumps):
+            tables, end = {case.table for case in walk.tables}, max(analysis.whole.states)
+            while (end := _next(self._labels, end, room.stop)) < room.stop:
+                is_subroutine = end in self._callers and end not in self._binary.names
+                if end not in tables and not is_subroutine:
+                    break
+            analysis.guess_gaps([range(room.start, end)])
+        whole = analysis.whole.copy()
+        whole.doubts = walk.doubts
+        for guess in analysis.guesses:  # one that loses the frame needs an entry all the more
+            if not guess.fits and guess.reads_as_code and guess.way_in != "a call's return":
+                whole.absorb(guess.walk)
+        return whole
+
+    def _end(self, walk: Paths, room: range) -> int:
+        if self._binary.functions.get(room.start):
             return room.stop
-        last = max(walk.states)
-        return min(last + self._program.instruction_at(last).size, room.stop)
+        last, instruction_at = max(walk.states), self._program.instruction_at
+        if any(instruction_at(pc).flow in ("opaque", "invalid") for pc in walk.doubts):
+            return _next(self._labels, last, room.stop)
+        return min(last + instruction_at(last).size, room.stop)
 
     def _is_code(self, start: int, walk: Paths) -> bool:
-        """Data may have a name, and may hold what looks like a call."""
-        if start in self._binary.functions:
+        """Data may have a name, or hold the bits of a call, but not of a call of just that name."""
+        binary, program, calls = self._binary, self._program, self._callers.get(start, [])
+        if start in binary.functions or (calls and start in binary.names):
             return True
-        if not self._reason(walk) and not any(it.kind == "jump" for it in walk.exits.values()):
-            return True  # nothing follows from it either way
-        if start in self._callers and self._is_called(start):
-            return True
-        if start in self._callers and start not in self._binary.names:
+        if calls:
+            is_plain_leaf = not self._reason(walk) and not _leads_on(walk)
+            return is_plain_leaf or any(map(self._is_reached, calls[:_MAX_CALLERS]))
+        if any(program.instruction_at(pc).flow == "invalid" for pc in walk.doubts):
             return False
-        is_valid = all(self._program.instruction_at(pc).flow != "invalid" for pc in walk.doubts)
-        leaves = (it for it in walk.exits.values() if it.kind != "fall")
-        return is_valid and any(
-            it.state.sp == 0 and (it.kind != "jump" or self._may_be_code(it.target))
-            for it in leaves
+        ends = {pc: way_out for pc, way_out in walk.exits.items() if way_out.kind != "fall"}
+        ends |= {pc: Exit("computed", state) for pc, (_, state) in walk.open_tables.items()}
+        targets = {pc: program.target_of(pc, program.instruction_at(pc)) for pc in (*ends, *walk.calls)}
+        if any(pc in program.relocated or targets[pc] in binary.names for pc in walk.calls):
+            return True
+        if not ends or not all(it is None or program.segment_at(it) for it in targets.values()):
+            return False
+        # Almost any bytes are Thumb instructions, but they hardly ever keep a frame.
+        return not program.arch.has_narrow_instructions or all(
+            self._keeps_frame(walk, pc, way_out) for pc, way_out in ends.items()
         )
 
-    def _may_be_code(self, address: int | None) -> bool:
-        return address is None or _holding(self._binary.code, address) is not None
-
-    def _is_called(self, start: int) -> bool:
-        return any(map(self._is_reached, self._callers[start][:_MAX_CALLERS]))
+    def _keeps_frame(self, walk: Paths, pc: int, way_out: Exit) -> bool:
+        (kind, state, target), instruction_at = way_out, self._program.instruction_at
+        if kind == "jump" and (target is None or target in self._binary.names):
+            return True
+        if kind == "return" or state.lost:
+            return state.is_frameless
+        is_telling = kind == "computed" or instruction_at(pc).size == 4
+        if state.arch.link in state.saves:
+            return is_telling or "sp" in instruction_at(walk.start or 0).writes
+        return is_telling and state.is_frameless
 
     def _is_reached(self, pc: int) -> bool:
         if pc in self._program.relocated:
             return True
-        count = bisect_right(self._borders_of_an_image, pc)
-        start = self._borders_of_an_image[count - 1] if count else pc + 1
-        room = _holding(self._covered, pc) or self.room(start, _holding(self._gaps, start))
-        return pc in room and pc in self.walk(room).states
+        count = bisect_right(self._borders, pc)
+        start = self._borders[count - 1] if count else pc + 1
+        room = _holding(self._covered, pc) or self._room(start, _holding(self._gaps, start))
+        return pc in room and pc in self._with_cases(self._walk(room), room).states
 
-    def _is_of_the_toolchain(self, start: int) -> bool:
+    def _is_excused(self, start: int) -> bool:
         names = () if self._binary.sections else self._binary.names.get(start, ())
-        return any(map(_OF_THE_TOOLCHAIN.fullmatch, names))
+        return start in self._unreadable or any(map(_OF_THE_TOOLCHAIN.fullmatch, names))
 
     def _reason(self, walk: Paths) -> str | None:
         """None for a leaf. It may spoil a register, since no entry could bring that back."""
@@ -184,8 +205,7 @@ class _Search:
             return f"it has no unwind entry, but `{instruction.text}` at {pc - start:+#x} {deed}"
         return None
 
-    @cached_property
-    def _callers(self) -> dict[int, list[int]]:
+    def _find_callers(self) -> dict[int, list[int]]:
         """For each place outside the entries, whatever has the bits of a direct call of it."""
         program, callers = self._program, defaultdict[int, list[int]](list)
         unit, pattern = program.arch.unit, _LAST_BYTE_OF_A_CALL[program.arch]
@@ -199,6 +219,15 @@ class _Search:
                     if target is not None and target != first + at:
                         callers[target].append(first + at)
         return {at: calls for at, calls in callers.items() if _holding(self._gaps, at)}
+
+
+def _leads_on(walk: Paths) -> bool:
+    return bool(walk.open_tables) or any(it.kind != "return" for it in walk.exits.values())
+
+
+def _next(addresses: Sequence[int], address: int, limit: int) -> int:
+    count = bisect_right(addresses, address)
+    return min([limit, *addresses[count : count + 1]])
 
 
 def _holding(ranges: Sequence[range], address: int) -> range | None:
