@@ -153,7 +153,9 @@ class _Search:
             return False
         ends = {pc: way_out for pc, way_out in walk.exits.items() if way_out.kind != "fall"}
         ends |= {pc: Exit("computed", state) for pc, (_, state) in walk.open_tables.items()}
-        targets = {pc: program.target_of(pc, program.instruction_at(pc)) for pc in (*ends, *walk.calls)}
+        targets = {
+            pc: program.target_of(pc, program.instruction_at(pc)) for pc in (*ends, *walk.calls)
+        }
         if any(pc in program.relocated or targets[pc] in binary.names for pc in walk.calls):
             return True
         if not ends or not all(it is None or program.segment_at(it) for it in targets.values()):

@@ -10,7 +10,7 @@ from jitunwind._binaries.detect import read_binary
 from jitunwind._binaries.directives import directives, listing
 from jitunwind._binaries.missing import missing_entries
 from tests.support import llvm
-from tests.support.cli import run
+from tests.support.cli import jitunwind
 from tests.support.judges import tool
 
 WINDOWS, LINUX, THUMB = "aarch64-windows", "aarch64-linux", "thumbv7-windows"
@@ -103,7 +103,11 @@ def test_a_stripped_image_shows_what_is_called(triple, tmp_path):
     binary = read_binary(image.read_bytes())
     first, second = missing_entries(binary)
     size = 6 if triple == THUMB else 16
-    assert (first.end - first.start, second.start, second.end) == (size, first.end, first.end + size)
+    assert (first.end - first.start, second.start, second.end) == (
+        size,
+        first.end,
+        first.end + size,
+    )
 
 
 def with_directives(body, lines):
@@ -119,7 +123,8 @@ def test_the_directives_assemble_and_are_proved(triple, tmp_path):
     if triple == LINUX:
         functions = functions | {
             "saves_late": """stp x29, x30, [sp, #-32]!; mov x29, sp; str x19, [sp, #16]
-                sub sp, sp, x0; blr x1; mov sp, x29; ldr x19, [sp, #16]; ldp x29, x30, [sp], #32; ret""",
+                sub sp, sp, x0; blr x1; mov sp, x29
+                ldr x19, [sp, #16]; ldp x29, x30, [sp], #32; ret""",
             "in_a_register": "mov x15, x30; mov x30, #0; ret x15",
         }
     bare = assembled(triple, exported(functions))
@@ -131,7 +136,7 @@ def test_the_directives_assemble_and_are_proved(triple, tmp_path):
     }
     (path := tmp_path / "f.o").write_bytes(assembled(triple, exported(mended)))
     assert not missing(path.read_bytes())
-    assert f"{len(functions)} proved, 0 wrong, 0 unknown" in run("verify", path).out
+    assert f"{len(functions)} proved, 0 wrong, 0 unknown" in jitunwind("verify", path).output
 
 
 def test_a_wrong_entry_is_listed_with_the_right_directives():
@@ -159,7 +164,7 @@ def test_a_wrong_entry_is_listed_with_the_right_directives():
     [
         (LINUX, "nop; blr x0; ret", r"0x4: `blr x0` overwrites the return .* saved nowhere$"),
         (WINDOWS, "mov x15, x30; mov x30, #0; ret x15", "x30 is in x15"),
-        (WINDOWS, "sub sp, sp, #16; b elsewhere", "branch out of the function"),
+        (WINDOWS, "sub sp, sp, #16; b elsewhere", "continues in code that is not here"),
     ],
 )
 def test_a_refusal_says_why(triple, body, cause):
