@@ -28,6 +28,8 @@ from jitunwind._verify.entries import Table
 from jitunwind._verify.report import Report
 from jitunwind._verify.rules import verify_function
 from jitunwind._xdata.block import unchecked_block
+from jitunwind._xdata.codes import extent
+from jitunwind._xdata.record import Record
 
 # The kind of relocation that an instruction takes, by its text. The first match counts.
 _RELOCATIONS = {
@@ -44,6 +46,7 @@ _ADVICE = re.compile(
     r"(; |, or )[^;]*?`(entries|jumps|outermost|parent|preserved)\b[^)]*|: state how far with .*"
 )
 _PLAIN_NAME = re.compile(r"[A-Za-z_.$][\w.$]*", re.ASCII)
+_SPLIT_SIZES = range(4081, 8177)  # which packed data allocates with two instructions
 _CONTEXT = 1  # instructions to show on each side of one that has directives
 
 
@@ -120,7 +123,20 @@ def _seh(
     ]
     for index, report in verify_table(Table(program, placed)).items():
         _require_proof(report, blocks[index].start)
-    return seh_directives(blocks, name)
+    found = seh_directives(blocks, name)
+    if program.arch is ARM64 and _would_be_packed_wrongly(record := blocks[0].decode()):
+        count, end = 1 + len(record.prolog), extent(record.prolog) + 4
+        longer = [Directive(text, end, "after") for text in (".seh_nop", ".seh_endprologue")]
+        found[count : count + 1] = longer
+    return found
+
+
+def _would_be_packed_wrongly(record: Record) -> bool:
+    """llvm-mc packs one large allocation, which then stands for two, unless there is a nop."""
+    steps = [code.step for code in record.prolog]
+    has_body = len(record.epilogs) == 1 and record.epilogs[0].start > extent(record.prolog)
+    has_nop = any(step.kind == "nop" for step in steps)
+    return has_body and not has_nop and any(step.size in _SPLIT_SIZES for step in steps)
 
 
 def _cfi(program: Program, start: int, code: bytes, premises: Premises) -> list[Directive]:
