@@ -17,6 +17,11 @@ def test_the_examples_backtrace_crosses_llvmlites_frames():
     assert "Py_BytesMain" in printed
 
 
+def test_llvms_own_section_is_verified_and_registered():
+    printed = linux.output(linux.python("-m", "tests.native.llvm_section_guest"))
+    assert re.match(r"proved\nhop\nhop\nlibffi.*Py_BytesMain", printed, re.DOTALL)
+
+
 def test_cranelifts_functions_get_its_frames():
     functions = cfi.functions(jit_corpora.cranelift("speed", count=40))
     assert set(map(cfi.outcome, functions)) == {cfi.SAME, cfi.MOVED}

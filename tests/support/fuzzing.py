@@ -7,6 +7,7 @@ import json
 from itertools import pairwise
 
 import jitunwind as ju
+from jitunwind import dwarf
 from jitunwind._binaries import dotnet
 from jitunwind._binaries.detect import read_binary, read_file
 from jitunwind._cli import dump, gc_info, verdicts, verify
@@ -59,6 +60,22 @@ def verifier(data):
     return True
 
 
+def eh_frame(data):
+    """What is read must verify without an error, and if it can be written, be read back."""
+    try:
+        fdes = dwarf.read_eh_frame("arm64", data, address=0x8000)
+    except ju.UnwindError:
+        return False
+    for fde in fdes:
+        assert ju.verify(files.FUNCTION, fde.rules).verdict
+        try:
+            written = dwarf.eh_frame(fde.rules, address=0x1000)
+        except ju.UnwindError:
+            continue
+        assert dwarf.read_eh_frame("arm64", written) == [dwarf.Fde(0x1000, fde.rules)]
+    return True
+
+
 def gc_blob(data):
     """The first byte picks the version. What decodes must dump, and survive encoding."""
     version, rest = 2 + int.from_bytes(data[:1], "little") % 3, data[1:]
@@ -87,6 +104,16 @@ def gc_image(data):
         assert list(gc_info.as_text(found))
         json.dumps(gc_info.as_json(found))
     return True
+
+
+def _eh_frames():
+    plain = ju.analyze("arm64", files.FUNCTION)
+    unusual = ju.Rule((("sp", 8), 16), {"x19": ("x29", -8), "x26": "x24", "d8": None}, "B")
+    odd = ju.Rules("arm64", plain.length, {**dict(plain), 8: unusual})
+    return [
+        bytes(dwarf.eh_frame(plain, address=0x1000)),
+        bytes(dwarf.eh_frame(odd, address=0x1000, personality=0x2000, lsda=0x3000)),
+    ]
 
 
 def _gc_blobs():
@@ -130,6 +157,7 @@ TARGETS = {
     "elf": (reader, elf.samples),
     "elf-verifier": (verifier, elf.samples),
     "archive": (reader, elf.archives),
+    "eh_frame": (eh_frame, _eh_frames),
     "gcinfo": (gc_blob, _gc_blobs),
     "dotnet": (gc_image, _gc_images),
     "verifier": (verifier, lambda: _images() + _objects()),
