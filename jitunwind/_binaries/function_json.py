@@ -203,7 +203,7 @@ def _blocks(arch: Architecture, value: object) -> list[Block]:
 def _block(arch: Architecture, item: object) -> Block:
     members = _object(item, "a block")
     start, end = (_address(members.get(key), key) for key in ("start", "end"))
-    xdata = _hex(members["xdata"], "xdata") if "xdata" in members else None
+    xdata = _hex(members.get("xdata", ""), "xdata") or None
     packed = _number(members["packed"], "packed") if "packed" in members else None
     return Block(arch.name, start, end, xdata=xdata, packed=packed)
 
@@ -261,6 +261,8 @@ def _number(value: object, what: str) -> int:
     """It may be a string such as "0x40", since many writers of JSON lose the bits past 53."""
     with suppress(ValueError):
         value = int(value, 0) if isinstance(value, str) else value
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1 << 53:
+        value = int(value)
     if abs(number := _typed(value, int, what)) >> 64:
         raise UnwindError(f"{what} does not fit in 64 bits")
     return number

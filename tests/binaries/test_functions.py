@@ -82,7 +82,7 @@ def test_data_after_the_code_needs_no_entry():
 
 
 def test_a_function_without_unwind_info_is_still_listed():
-    (binary,) = read_functions(file_of(blocks=None, eh_frame=None, address=64))
+    (binary,) = read_functions(file_of(blocks=None, eh_frame=None, address=64.0))
     assert (binary.entries, binary.functions, binary.code) == ([], {64: 16}, [range(64, 80)])
 
 
@@ -119,11 +119,12 @@ def test_bad_unwind_info_is_a_problem_of_its_entry(changes, problem):
         (file_of(code=None), r'functions\[0\] \("f"\): code is missing'),
         (file_of(code="0xd65f03c0"), "two hex digits each"),
         (file_of(code="c003"), "not a whole"),
-        (file_of(address=4096.0), "must be an integer"),
+        (file_of(address=2.0**60), "must be an integer"),
         (file_of(address=2), "cannot lie at 0x2"),
         (file_of(ehFrame=""), 'is "eh_frame" meant'),
         (file_of(blocks=[BLOCK | {"packed": 1}]), r"blocks\[0\]: .* not both"),
         (file_of(helper_calls={"0": 16}), "offset 0x0: helper_calls names this"),
+        (file_of(blocks=[BLOCK | {"xdata": ""}]), "either xdata or packed"),
         (file_of(parent={"caller_sp": ["r0", 0]}), "parent names 'r0'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
