@@ -76,6 +76,7 @@ class Binary:
     functions: Mapping[int, int] = field(default_factory=dict)
     exported: Collection[int] = ()  # what other files can refer to: functions, and data too
     sections: Sequence[tuple[int, Place]] = ()  # of an object: the start of each, ascending
+    unpreserved: frozenset[str] = frozenset()  # callee-saved, but not in a JIT's own convention
     member: str | None = None  # its name in an archive
 
     def place_of(self, address: int) -> Place | None:

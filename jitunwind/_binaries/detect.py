@@ -43,9 +43,7 @@ def read_file(data: bytes, arch: str | None = None) -> File:
     if data.startswith(archive.SIGNATURE):
         return _read_archive(Contents(data))
     if is_json(data):
-        if not (binaries := read_functions(data, arch)):
-            raise UnwindError("it lists no function")
-        return File("JSON", binaries, [])
+        return File("JSON", read_functions(data, arch), [])
     binary = read_binary(data)
     return File(binary.format, [binary], [])
 
@@ -55,7 +53,7 @@ def read_binary(data: bytes, within: Contents | None = None) -> Binary:
         raise UnwindError("the file is empty")
     # This comes first, because two letters of a text may happen to spell a machine.
     if kind := _other_format(data):
-        raise UnwindError(f"it is {kind}, and only PE, COFF and ELF files are read")
+        raise UnwindError(f"it is {kind}, and only PE, COFF, ELF and JSON are read")
     contents = Contents(data, within)
     if data.startswith(b"\x7fELF"):
         from jitunwind._binaries.elf import read_elf  # pyelftools is slow to import

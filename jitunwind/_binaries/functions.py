@@ -54,6 +54,7 @@ def _binary(function: JsonFunction, contents: Contents, *, has_cfi: bool) -> Bin
     program, whole = _program(function, start, works=has_cfi), range(start, start + length)
     entries = _of_fdes(function, program) if has_cfi else [*_of_blocks(function, contents)]
     entries += [*_uncovered(program, whole, entries)]
+    arch = function.arch
     section = function.section if function.address is None else None
     for entry in entries:
         entry.names = [contents.charged(function.name)]
@@ -69,6 +70,7 @@ def _binary(function: JsonFunction, contents: Contents, *, has_cfi: bool) -> Bin
         has_cfi=has_cfi,
         code=[whole],
         functions={start: length},
+        unpreserved=arch.preserved - function.premises.convention(arch).preserved,
         sections=[] if section is None else [(0, Place(section, 1, 0))],
     )
 

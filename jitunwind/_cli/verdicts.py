@@ -42,6 +42,7 @@ def _bad_record(entry: UnwindEntry) -> Report:
 def _check_blocks(binary: Binary, entries: list[UnwindEntry], calls_only: bool) -> Iterator[Report]:
     records = (entry.record for entry in binary.entries if entry.index is not None)
     table = Table(binary.program, binary.blocks, records)
+    table.excused = binary.unpreserved
 
     def check(starts: list[int]) -> Iterator[Outcome]:
         size = sum(len(entry.extent) for index in starts for entry in table.entries[index].family)

@@ -76,6 +76,13 @@ def test_an_fde_is_checked_with_the_options_of_its_function():
         assert ju.verify(code, dwarf.entries[0].fde.rules).verdict == verdict
 
 
+def test_blocks_are_checked_with_the_convention_of_their_function():
+    code = CODE.replace("00003fd6", "130080d2")  # mov x19, #0
+    for preserved, verdict in (None, "wrong"), (["x19"], "wrong"), (["x20"], "proved"):
+        windows, _ = read_functions(file_of(code=code, preserved=preserved))
+        assert [report.verdict for report in reports_on(windows, windows.entries)] == [verdict]
+
+
 def test_data_after_the_code_needs_no_entry():
     for binary in read_functions(file_of(code=CODE + "00000094")):
         assert [entry.problem for entry in binary.entries] == [None]
