@@ -6,9 +6,16 @@ from typing import Any, NoReturn
 
 
 class UnwindError(Exception):
-    """Bad input. The message is `place: cause`.
+    """The exception that all bad input raises. Its message is `place: cause`.
 
-    `offset` is the byte offset of the instruction at fault within its function, if there is one.
+    Args:
+        cause: What is wrong.
+        place: Where it is wrong, in words. The default names `offset`, if there is one.
+        offset: The instruction at fault.
+
+    Attributes:
+        cause: The message without its place.
+        offset: The byte offset of the instruction at fault within its function, or None.
     """
 
     def __init__(self, cause: str, *, place: str | None = None, offset: int | None = None) -> None:

@@ -1,7 +1,11 @@
 """The Thumb-2 unwind codes, under the names of the assembler directives that write them.
 
-Each code also says how long its instruction is: `wide` means 32 bits. Sizes are positive numbers
-of bytes.
+Each function returns the bytes of one code for `UnwindInfo.add_code`, or raises an `UnwindError`
+that says which operands the code can take. A code describes an instruction of a prolog, and the one
+that undoes it in an epilog. It also says how long that instruction is: `wide` means 32 bits rather
+than 16. A register is a name such as "r4", "lr" or "d8", or its number. Sizes are bytes.
+
+The codes 0xEE and 0xF0 to 0xF4 are read but never written, because unwinders disagree on them.
 """
 
 from collections import abc as _abc
@@ -23,12 +27,18 @@ def _name(register: str | int, bank: str) -> str:
 
 @_codes.constructor
 def alloc(size: int, *, wide: bool = False) -> bytes:
-    """`sub sp, #size`, or any instruction that lowers sp by that much."""
+    """Describes `sub sp, #size`, or any narrow or `wide` instruction that lowers sp that much.
+
+    `size` is a multiple of 4 below 64 MiB.
+    """
     return _codes.construct(_THUMB, ("alloc_w" if wide else "alloc",), _Step("save", size=size))
 
 
 def save_regs(registers: _abc.Iterable[str | int], *, wide: bool = False) -> bytes:
-    """`push {registers}`. For a `pop`, pc counts as lr."""
+    """Describes `push {registers}`, of r0-r7 and lr, or of r0-r12 and lr if it is `wide`.
+
+    For a `pop`, pc counts as lr.
+    """
     if isinstance(registers, str) or not isinstance(registers, _abc.Iterable):
         raise _UnwindError(f"save_regs takes a list such as ['r4', 'lr'], not {registers!r}")
     names = {_name(register, "r").replace("pc", "lr") for register in registers}
@@ -42,7 +52,7 @@ def save_regs(registers: _abc.Iterable[str | int], *, wide: bool = False) -> byt
 
 @_codes.constructor
 def save_fregs(first: str | int, last: str | int) -> bytes:
-    """`vpush {first-last}`, within d0-d15 or within d16-d31."""
+    """Describes `vpush {first-last}`, within d0-d15 or within d16-d31."""
     names = _table.span("d", int(_name(first, "d")[1:]), int(_name(last, "d")[1:]))
     if not names:
         raise _UnwindError(f"save_fregs takes the lower register first, not {first!r}")
@@ -51,25 +61,31 @@ def save_fregs(first: str | int, last: str | int) -> bytes:
 
 @_codes.constructor
 def save_sp(register: str | int) -> bytes:
-    """The narrow `mov register, sp`, or `mov sp, register` in an epilog."""
+    """Describes the narrow `mov register, sp`, for r0-r12 or lr."""
     return _codes.construct(_THUMB, ("save_sp",), _Step("frame", (_name(register, "r"),)))
 
 
 @_codes.constructor
 def save_lr(size: int) -> bytes:
-    """`str lr, [sp, #-size]!`, or `ldr pc, [sp], #size` in an epilog."""
+    """Describes `str lr, [sp, #-size]!`, or `ldr pc, [sp], #size` in an epilog.
+
+    `size` is a multiple of 4 up to 60.
+    """
     return _codes.construct(_THUMB, ("save_lr",), _Step("save", ("lr",), size=size))
 
 
 @_codes.constructor
 def nop(*, wide: bool = False) -> bytes:
-    """Any instruction that leaves the frame alone."""
+    """Describes any narrow or `wide` instruction that leaves the frame alone."""
     return _codes.named(_THUMB, "nop_w" if wide else "nop")
 
 
 @_codes.constructor
 def end(*, opsize: int = 0) -> bytes:
-    """The end of an epilog, with a final branch of `opsize` bytes. It is implied if left out."""
+    """Ends an epilog with a branch of `opsize` bytes: 2, 4, or 0 if it has already returned.
+
+    It is implied if left out.
+    """
     if opsize not in (0, 2, 4):
         raise _UnwindError(f"an end code stands for 0, 2 or 4 bytes, not {opsize!r}")
     return _codes.named(_THUMB, {0: "end", 2: "end_nop", 4: "end_nop_w"}[opsize])

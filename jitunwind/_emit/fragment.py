@@ -34,9 +34,10 @@ _UNREADABLE = (
 
 
 class UnwindFragmentInfo:
-    """A fragment with its codes and epilogs (C++: `UnwindFragmentInfo`).
+    """A stretch of a function that gets one block, with its codes and epilogs.
 
-    An `UnwindInfo` starts with one for the whole function, and cuts any others from that.
+    Get one from `UnwindInfo.fragments`. An `UnwindInfo` starts with one for the whole function, and
+    cuts any others from that. This is CoreCLR's `UnwindFragmentInfo`.
     """
 
     def __init__(
@@ -78,7 +79,7 @@ class UnwindFragmentInfo:
         self._parts: list[UnwindFragmentInfo] | None = None  # the hot one, and the cold ones
 
     def add_code(self, code: bytes, /) -> None:
-        """Describe the prolog or epilog instruction that was just written (C++: `AddCode`)."""
+        """Takes the next `code`, as `UnwindInfo.add_code` does (CoreCLR: `AddCode`)."""
         codes, written = self._open or self._require_open(), None
         if self._settle:
             self._settle(self._at + codes.length, True)
@@ -91,10 +92,9 @@ class UnwindFragmentInfo:
             raise self._placed(error) from None
 
     def add_epilog(self, *, condition: str | None = None, to_parent: bool = False) -> None:
-        """Start an epilog at the present location (C++: `AddEpilog`).
+        """Starts an epilog at the present location (CoreCLR: `AddEpilog`).
 
-        A conditional Thumb epilog starts after its IT instruction, and names its `condition`. One
-        that goes `to_parent` undoes only the code's own prolog, and branches on in that frame.
+        `condition`, `to_parent` and the errors are those of `UnwindInfo.add_epilog`.
         """
         mark = self._emitter.location()
         here = self._offset(mark)
@@ -112,7 +112,10 @@ class UnwindFragmentInfo:
         self._prolog, self._mark, self._at, self._may_leave_early = prolog, mark, here, is_early
 
     def reserve(self) -> int:
-        """Merge the codes, fix the form and return its size (C++: `Reserve`, `MergeCodes`)."""
+        """Fixes the block's form, and returns its `.xdata` size, which is 0 if it is packed.
+
+        It raises as `UnwindInfo.reserve` does. CoreCLR: `MergeCodes`, `Size` and `Reserve`.
+        """
         whole = self._cut_from or self
         if self._template is None:
             self._template, self._reserved_length = self._plan()
@@ -121,7 +124,10 @@ class UnwindFragmentInfo:
         return size and size + len(whole._handler)
 
     def allocate(self) -> Block:
-        """The block, from the final offsets and bytes (C++: `Allocate`, `Finalize`)."""
+        """Returns the block, from the final offsets and bytes.
+
+        It raises as `UnwindInfo.allocate` does. CoreCLR: `Finalize` and `Allocate`.
+        """
         whole, offset, template = self._cut_from or self, self._offset, self._template
         if not (whole._closed and self._emitter.is_final(whole._start, whole._end)):
             self._require_closed("allocate")
@@ -147,7 +153,7 @@ class UnwindFragmentInfo:
         return stamp(self._arch, template, start - origin, end - origin, starts, whole._handler)
 
     def dump(self) -> str:
-        """The codes so far, and which of them each epilog shares (C++: `Dump`)."""
+        """Returns this fragment's part of `UnwindInfo.dump` (CoreCLR: `Dump`)."""
         starts = [self._offset(mark) - self._origin() for mark in self._marks]
         size = None if self._template is None else self.reserve()
         try:
@@ -158,7 +164,7 @@ class UnwindFragmentInfo:
 
     @property
     def start(self) -> int:
-        """Where the fragment starts in its `UnwindInfo`, as far as the emitter knows now."""
+        """Its offset in its `UnwindInfo`, as far as is known now (CoreCLR: `GetStartOffset`)."""
         return self._offset(self._start) - self._origin()
 
     @property
@@ -169,17 +175,20 @@ class UnwindFragmentInfo:
 
     @property
     def has_phantom_prolog(self) -> bool:
-        """Whether the prolog ran in another fragment (C++: `ufiHasPhantomProlog`)."""
+        """Whether the prolog ran before this fragment (CoreCLR: `ufiHasPhantomProlog`)."""
         return bool(self._phantoms or self._prolog.scope.parent)
 
     @property
     def epilog_count(self) -> int:
-        """C++: `EpilogCount`."""
+        """How many epilogs it has (CoreCLR: `EpilogCount`)."""
         return len(self._marks)
 
     @property
     def codes(self) -> NDArray[np.uint8]:
-        """The merged and padded codes, read-only. Empty if the fragment is packed."""
+        """The merged and padded codes, read-only, or none if it is packed (CoreCLR: `GetCodes`).
+
+        It raises `UnwindError` until the function is closed.
+        """
         return np.frombuffer((self._template or self._plan()[0]).codes, np.uint8)
 
     # Taking codes

@@ -18,10 +18,32 @@ from jitunwind._xdata.unfold import unfold
 
 
 class UnwindInfo:
-    """The unwind info of one function or funclet, from the emitter's present location.
+    """The unwind info of one function or funclet, which a JIT describes as it writes the code.
 
-    C++: `UnwindInfo`, with `InitUnwindInfo`. A call that raises leaves it as it was. `parent` is
-    the rule of a frame that the code starts in, which becomes its phantom prolog.
+    The function starts where its emitter is now, and ends at `close`. The prolog ends with its last
+    code. A call that raises `UnwindError` leaves the object as it was. This is CoreCLR's
+    `UnwindInfo` with `InitUnwindInfo`, and each method names its counterpart there. What CoreCLR
+    passes to its two callbacks is returned by `reserve` and `allocate`.
+
+    `copy.copy` gives an object that goes on by itself over the same emitter. `copy.deepcopy` and
+    `pickle` take the emitter along. Separate objects can be used from several threads at once, but
+    one object cannot. Wherever an integer is taken, a numpy integer is too.
+
+    Args:
+        arch: "arm64" (also "aarch64"), or "arm" (also "thumb") for Thumb-2.
+        emitter: What the code is written to: a `CodeBuffer`, an `asm.Assembler` or your own
+            `Emitter`.
+        layout: "compact" gives the smallest blocks that every known unwinder reads correctly, which
+            may shrink between releases. "coreclr" gives RyuJIT's bytes, which never change.
+        check: Whether to compare the codes with the machine code. Without the check, codes must
+            still be valid and fit in the code. The blocks are the same, except that lr is always
+            taken to be signed with key B.
+        parent: For code that starts in a frame that other code built, such as a side exit, the rule
+            of that frame. It is taken on trust, and becomes the phantom prolog. On Thumb such code
+            can have no prolog of its own; `infer` has no such limit.
+
+    Raises:
+        UnwindError: An argument is none of these, or no codes describe the frame of `parent`.
     """
 
     def __init__(
@@ -43,25 +65,78 @@ class UnwindInfo:
         self._max_size: int | None = None
 
     def add_code(self, code: bytes, /) -> None:
-        """Describe the prolog or epilog instruction that was just written (C++: `AddCode`)."""
+        """Describes the prolog or epilog instruction that was just written (CoreCLR: `AddCode`).
+
+        Each instruction needs one code. The check allows these, because real compilers do them:
+
+        - A `nop` code on whatever leaves the frame alone, such as a store of an argument or Thumb's
+          `add r11, sp, #n`.
+        - An allocation code on a push of scratch registers, or on a call that returns with sp
+          moved.
+        - An allocation through a register. Its size is checked only if the same prolog or epilog
+          sets the register to a constant, also across a call to `__chkstk`.
+        - Once there is a frame pointer: allocations without a code, an epilog that starts after sp
+          was restored, restores through x29, and `set_fp` on an epilog's `add sp` or call.
+
+        Args:
+            code: The bytes of one code, as the functions of `arm64` and `arm` return them.
+
+        Raises:
+            UnwindError: The function is closed, or the code is invalid or out of place. With the
+                check on, also if the code has no instruction, an earlier instruction has no code,
+                or the two differ in size, registers, offset or direction. The message then gives
+                the matching code. A `nop` code is refused where the instruction saves or restores a
+                callee-saved register, overwrites an unsaved one, a saved slot or the frame pointer,
+                first sets x29, or moves sp while unwinding depends on it. It does until there is a
+                frame pointer, and again after a save that follows the frame pointer.
+        """
         self._whole.add_code(code)
 
     def infer_codes(self) -> None:
-        """Describe every instruction written since the last code, or since `add_epilog`."""
+        """Describes every instruction written since the last code, or since `add_epilog`.
+
+        Each gets its shortest code, and is checked even with `check=False`. Thumb's `mov rN, sp` is
+        taken to set a frame pointer if rN is callee-saved and there is none yet. A call between
+        `movw r4` and `sub sp, sp, r4` is taken to be `__chkstk`.
+
+        Raises:
+            UnwindError: The function is closed, or no code fits an instruction. An allocation of
+                unknown size needs its code from `add_code`.
+        """
         self._whole._infer_codes()
 
     def add_epilog(self, *, condition: str | None = None, to_parent: bool = False) -> None:
-        """Start an epilog at the present location (C++: `AddEpilog`).
+        """Starts an epilog at the present location (CoreCLR: `AddEpilog`).
 
-        A conditional Thumb epilog starts after its IT instruction, and names its `condition`. One
-        that goes `to_parent` undoes only the code's own prolog, and branches on in that frame.
+        The epilog ends with the return or tail branch that follows its last code. That ending is
+        checked at the next `add_epilog` or at `close`, or at once if you add an end code. An epilog
+        need not mirror the prolog, but must restore sp, each saved register from its own slot, and
+        the signature of lr. An exit that a branch in the prolog or in an epilog leads to is an
+        epilog too, with codes for only what is left to undo. A return may also stand in the prolog,
+        with a `nop` code, after a branch and before sp moves.
+
+        Args:
+            condition: The condition of a Thumb epilog, such as "ne". Call this after the IT
+                instruction; the epilog must fill the rest of the IT block. Pass "al" if data in
+                front of an unconditional epilog looks like an IT.
+            to_parent: Whether the epilog undoes only this code's own prolog, and branches on in the
+                frame of `parent`. ARM64 only. Otherwise it takes down that frame too. A branch back
+                with nothing to undo needs no epilog.
+
+        Raises:
+            UnwindError: The function is closed, the epilog before this one is wrong or has no
+                ending, or `condition` is not that of the IT block.
         """
         self._whole.add_epilog(condition=condition, to_parent=to_parent)
 
     def update_codes(self) -> None:
-        """Describe anew each prolog or epilog instruction that was patched after it got its code.
+        """Gives a new code to each prolog or epilog instruction that was patched since it got one.
 
-        This is how a frame size that is known last gets into the table.
+        This is how a frame size that is known last gets into the blocks. A code that still fits its
+        instruction is kept.
+
+        Raises:
+            UnwindError: The function is already reserved or cut, or the patched code is wrong.
         """
         whole = self._whole
         if whole._has_reserved or whole._parts or self._fragments not in (None, [whole]):
@@ -70,13 +145,27 @@ class UnwindInfo:
         self._fragments = None
 
     def close(self) -> None:
-        """End the function at the present location."""
+        """Ends the function at the present location.
+
+        Raises:
+            UnwindError: It is empty or already closed, or its last epilog is wrong or has no
+                ending.
+        """
         self._whole._close()
 
     def set_handler(self, rva: int, data: bytes = b"") -> None:
-        """Give every fragment of the function, hot or cold, an exception handler and its data.
+        """Gives every fragment of the function, hot or cold, an exception handler and its data.
 
-        After `reserve`, it may be called again with the final values, if the size is the same.
+        After `reserve`, it may be called again with final values of the same size.
+
+        Args:
+            rva: The handler's 32-bit offset from the base of the table. The Thumb bit is set for
+                you.
+            data: What the handler is given, which is padded to a multiple of four bytes. Every
+                fragment repeats it, so put a large table elsewhere and store its RVA.
+
+        Raises:
+            UnwindError: `rva` is out of range or misaligned, or the size is not the reserved one.
         """
         before, handler = self._whole._handler, handler_bytes(self._whole._arch, rva, data)
         parts = self._whole._parts or [self._whole]
@@ -89,9 +178,24 @@ class UnwindInfo:
             part._handler = handler
 
     def hot_cold_split_codes(self, location: Any, *, hot_end: Any = None) -> "UnwindInfo":
-        """Hand the code from `location` on to a new, cold `UnwindInfo` (C++: `HotColdSplitCodes`).
+        """Makes the end of the function a cold part (CoreCLR: `HotColdSplitCodes`).
 
-        The hot part ends there too, or at `hot_end` if other code lies between the two.
+        Call it after `close` and before `reserve`. It replaces `fragments`, and the old ones then
+        refuse to give a block. Thumb data directly in front of the cut can look like half an
+        instruction or an open IT block, and is then refused; four `nop` instructions after the data
+        prevent that.
+
+        Args:
+            location: The emitter's mark at which the cold part starts.
+            hot_end: The mark at which the hot part ends, if other code lies between the two. Keep
+                the function open while you emit that code.
+
+        Returns:
+            The cold part, whose blocks count from its own start. This object keeps the hot part.
+
+        Raises:
+            UnwindError: A part would be empty, a cut lies inside a prolog, an epilog, an
+                instruction or an IT block, or an epilog lies between the parts.
         """
         self._require_unreserved("hot_cold_split_codes")
         location, hot_end = (
@@ -123,19 +227,40 @@ class UnwindInfo:
         return self._with(cold, None)
 
     def split(self, *, max_size: int | None = None) -> None:
-        """Cut the function wherever a field would overflow (C++: `Split`).
+        """Cuts the function into fragments that each fit one block (CoreCLR: `Split`).
 
-        `max_size` asks for smaller fragments, like `JitSplitFunctionSize`. One is larger only where
-        a prolog, an epilog or an IT block leaves no place to cut.
+        Each fragment is as long as it can be, and all but the first repeat the prolog as a phantom
+        prolog. One block holds at most:
+
+        - 0xFFFFC bytes of machine code on ARM64, and 0x7FFFE on Thumb-2.
+        - 65,535 epilogs.
+        - 1,020 bytes of codes. On Thumb-2, an epilog's must start at an index of at most 255.
+
+        Args:
+            max_size: The most bytes that a fragment should have, like `JitSplitFunctionSize`. A
+                fragment is longer only where there is no place to cut: a cut never falls inside a
+                prolog, an epilog, an instruction or an IT block.
+
+        Raises:
+            UnwindError: The function is still open or already reserved, or `max_size` is not
+                positive.
         """
         self._require_unreserved("split")
         max_size = checked_max_size(max_size)
         self._fragments, self._max_size = self._cut(max_size), max_size
 
     def reserve(self) -> list[int]:
-        """Fix each fragment's form; return its `.xdata` bytes, 0 if packed (C++: `Reserve`).
+        """Fixes the form and size of each block (CoreCLR: `Reserve`).
 
-        From here on, distances in the emitter may shrink but not grow.
+        It runs `split` if you did not. From here on, distances in the emitter may shrink but not
+        grow.
+
+        Returns:
+            Each fragment's `.xdata` size in bytes, which is 0 if it is packed. A table that shares
+            equal blocks may need less.
+
+        Raises:
+            UnwindError: The function is still open, or a fragment is too large and cannot be cut.
         """
         fragments, sizes = self._planned("reserve"), []
         for fragment in fragments:
@@ -144,9 +269,14 @@ class UnwindInfo:
         return sizes
 
     def allocate(self) -> list[Block]:
-        """The final blocks, of exactly the reserved sizes (C++: `Allocate`).
+        """Returns each fragment's block, of exactly the reserved size (CoreCLR: `Allocate`).
 
-        With the check on, the final bytes of the whole function must agree with them.
+        It runs `split` and `reserve` if you did not. With the check on, it reads the whole
+        function, so call it once your branches are patched.
+
+        Raises:
+            UnwindError: `reserve` would raise, the emitter's offsets are not final or no longer fit
+                what was reserved, or the check finds the blocks wrong at some instruction.
         """
         fragments, blocks = self._planned("allocate"), []
         for fragment in fragments:
@@ -155,7 +285,10 @@ class UnwindInfo:
         return blocks
 
     def dump(self) -> str:
-        """Each fragment's codes so far, and which of them each epilog shares (C++: `Dump`)."""
+        """Returns a listing of each fragment's codes, at any stage (CoreCLR: `Dump`).
+
+        Once the function is closed, it also shows which codes each epilog shares.
+        """
         return "\n".join(each.dump() for each in self._fragments or [self._whole])
 
     @property
@@ -165,7 +298,10 @@ class UnwindInfo:
 
     @property
     def fragments(self) -> tuple[UnwindFragmentInfo, ...]:
-        """The fragments in address order. After `close`, this runs `split` if it was skipped."""
+        """The fragments in address order, one for each block.
+
+        Until the function is closed there is one. After that, this runs `split` if you did not.
+        """
         if self._whole._closed:
             self._fragments = self._fragments or self._cut(self._max_size)
         return tuple(self._fragments or [self._whole])

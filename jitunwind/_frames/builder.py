@@ -22,32 +22,63 @@ _Coded = tuple[tuple[bytes, bytes], ...]
 
 @dataclass(frozen=True, eq=False, slots=True)
 class FrameLayout:
-    """A frame from `build_frame`. Offsets count up from sp, as the prolog leaves it."""
+    """An immutable frame from `build_frame`, with the machine code that builds and releases it.
+
+    Offsets count up from sp as the prolog leaves it, which is a multiple of 16 on ARM64 and of 8 on
+    Thumb-2::
+
+                       ARM64               Thumb-2             Thumb-2 with alloca
+        caller's sp -> +--------------+    +--------------+    +--------------+
+                       | d8 ... d15   |    | r11, lr      |    | r4 ... r10   |
+                       | x19 ... x28  |    | r4 ... r10   |    | d8 ... d15   |
+                       | locals       |    | d8 ... d15   |    | locals       |
+                       | x29, lr      |    | locals       |    | r11, lr      |
+                 sp -> +--------------+    +--------------+    +--------------+
+
+    Without a frame pointer, ARM64 saves lr after the other integer registers. Outgoing stack
+    arguments go at sp. Where the locals start there, count the arguments in `locals_size`. Where
+    the frame pointer and lr are there, ask for `alloca` and lower sp in the body.
+
+    Attributes:
+        shape: The `FrameShape`, which has the unwind codes.
+        size: The offset of the caller's sp, where stack arguments start.
+        locals_offset: Where the locals start. They are aligned like sp.
+        saved: Each saved register with its offset, from the lowest.
+        frame_pointer: The register and the offset that it points at, or None.
+        reset_sp: With `alloca`, the `mov sp` that goes directly before each epilog, or else no
+            bytes. It belongs to the body, which lets such an ARM64 frame pack.
+    """
 
     shape: FrameShape = field(repr=False)
-    size: int  # the offset of the caller's sp
+    size: int
     locals_offset: int
-    saved: tuple[tuple[str, int], ...]  # each register and its offset, from the lowest
-    frame_pointer: tuple[str, int] | None  # the register, and the offset that it points at
-    reset_sp: bytes  # undoes alloca, directly before an epilog
+    saved: tuple[tuple[str, int], ...]
+    frame_pointer: tuple[str, int] | None
+    reset_sp: bytes
     _lines: tuple[_Coded, _Coded, _Coded] = field(repr=False)  # prolog, epilog and teardown
 
     @property
     def prolog(self) -> bytes:
+        """The machine code of the prolog."""
         return self.shape.prolog
 
     @property
     def epilog(self) -> bytes:
-        """With its return."""
+        """The machine code of the epilog, with its return."""
         return self.shape.epilogs[0]
 
     @property
     def teardown(self) -> bytes:
-        """The epilog of a tail call, without its branch."""
+        """The machine code of a tail call's epilog, without its branch."""
         return _machine_code(self._lines[2])
 
     def write_prolog(self, code: CodeBuffer, info: UnwindInfo) -> None:
-        """Write the prolog and add its codes."""
+        """Writes the prolog to `code`, and adds its codes to `info`.
+
+        Raises:
+            UnwindError: `info` is not an open `UnwindInfo` of that emitter and this architecture,
+                or its function already has code.
+        """
         self._check(code, info)
         if code.offset(code.location()) != info.start:
             raise UnwindError("a frame's prolog must be the first thing in its function")
@@ -56,7 +87,15 @@ class FrameLayout:
     def write_epilog(
         self, code: CodeBuffer, info: UnwindInfo, *, tail_call: bytes | None = None
     ) -> None:
-        """Write `reset_sp` and an epilog. It returns, or ends in the branch `tail_call`."""
+        """Writes `reset_sp` and an epilog to `code`, and adds the epilog to `info`.
+
+        Args:
+            tail_call: The bytes of one unconditional branch, which replaces the return.
+
+        Raises:
+            UnwindError: `info` is not an open `UnwindInfo` of that emitter that started with this
+                frame's prolog, or `tail_call` is no such branch.
+        """
         self._check(code, info)
         function = info._whole
         if tail_call is not None:
@@ -91,10 +130,40 @@ def build_frame(
     leaf: bool = False,
     pac: bool = False,
 ) -> FrameLayout:
-    """A frame that saves these registers and no others, in a layout that packs if any does.
+    """Lays out a frame and makes its prolog and epilog, without an assembler.
 
-    lr is saved too unless the function is a `leaf`. `alloca` lets the body move sp, and implies a
-    frame pointer, which implies saving it and lr.
+    It never saves an extra register, since restoring that would undo a change that your code meant
+    to keep. It pads in one case: an ARM64 frame whose locals, x29 and lr take exactly 512 bytes
+    gets 16 more, so that it packs.
+
+    If 4,096 bytes or more are allocated below the saved registers, a loop in the prolog first
+    touches each page from the top down, so no guard page is skipped. The loop overwrites the flags,
+    and x16 or r12. What the body allocates, the body must probe.
+
+    A function gets a packed word if it is under 8 KiB (4 KiB on Thumb-2), has no handler, ends in
+    its only epilog, and has such a frame:
+
+    - On ARM64, a run of registers from x19, but not x19 and lr alone; no float register, or two or
+      more in a run from d8; at most 4,080 bytes below these; and `pac` or x29 only with a frame
+      pointer.
+    - On Thumb-2, either a run from r4 or a run from d8 up to d14 at most; at most 4,044 bytes below
+      it; no `alloca`; and no tail call if lr is saved. In both lists, a run may be empty.
+
+    Args:
+        arch: "arm64" or "arm".
+        save: Register names in any order, from x19-x30 or r4-r11 and lr, and d8-d15.
+        locals_size: Bytes, up to 16,000,000 on ARM64 and 1,000,000 on Thumb-2.
+        frame_pointer: Whether to save x29 or r11 beside lr, and point it at that pair.
+        alloca: Whether the body may lower sp. It implies a frame pointer, from which the locals
+            start at `locals_offset`.
+        leaf: Whether the function makes no calls, so that lr need not be saved.
+        pac: Whether to sign the return address with `pacibsp`. ARM64 only.
+
+    Returns:
+        The frame. The latest 1,024 are cached.
+
+    Raises:
+        UnwindError: A register or `locals_size` is out of range, or Thumb-2 is asked for `pac`.
     """
     target = architecture(arch)
     builder = _BUILDERS[target]

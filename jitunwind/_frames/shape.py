@@ -14,17 +14,34 @@ from jitunwind._xdata.codes import scan
 
 @dataclass(frozen=True, eq=False, init=False, slots=True)
 class FrameShape:
-    """The machine code and the unwind codes of a prolog and its epilogs, returns included.
+    """A prolog and its epilogs with their codes, checked once for all functions that have them.
 
-    A function's n-th epilog is the shape's n-th, and the last one repeats as often as needed.
-    The codes are inferred, unless `codes` gives those of the prolog and then of each epilog.
+    `FunctionTable.add_batch` takes shapes. Keep and reuse them, since the work for each object is
+    cached. A function's n-th epilog is its shape's n-th, and the last one repeats, so one is
+    usually enough. On ARM64, a return and a tail call have the same codes and can use the same
+    epilog. On Thumb-2 they differ, so give the shape each in its turn.
+
+    Args:
+        codes: One `bytes` with the prolog's codes and then one for each epilog, each in execution
+            order. By default the codes are inferred.
+
+    Attributes:
+        arch: "arm64" or "arm".
+        prolog: The machine code of the prolog.
+        epilogs: The machine code of each epilog, with its return or tail branch.
+        prolog_codes: The prolog's codes, in execution order.
+        epilog_codes: Each epilog's codes, with its end code.
+
+    Raises:
+        UnwindError: `UnwindInfo` would refuse the prolog or an epilog, the codes do not cover
+            exactly the machine code, or lr is signed with key A.
     """
 
     arch: str
     prolog: bytes
     epilogs: tuple[bytes, ...]
     prolog_codes: tuple[Code, ...]
-    epilog_codes: tuple[tuple[Code, ...], ...]  # each with its end code
+    epilog_codes: tuple[tuple[Code, ...], ...]
 
     def __init__(
         self,

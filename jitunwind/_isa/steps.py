@@ -44,13 +44,24 @@ def width(register: str) -> int:
 
 
 class Step(NamedTuple):
-    """One instruction's effect on the frame.
+    """What one prolog instruction does to the frame.
 
-    - `save` lowers sp by `size`, then stores `registers` upwards from sp + `offset`.
-    - `frame` sets its one register to sp + `offset`.
-    - `sign` signs the return address.
+    An epilog instruction has the step of the prolog instruction that it undoes. The kinds are:
 
-    A `scalable` step counts in eighths of the SVE vector length, not in bytes.
+    - "save" lowers sp by `size`, then stores `registers`, if any, upwards from sp + `offset`.
+    - "frame" sets its one register to sp + `offset`.
+    - "sign" signs the return address.
+    - "nop" leaves the frame alone.
+    - "end" ends the codes, and "end_c" comes in front of those of a phantom prolog.
+    - "custom" is one of ARM64's custom codes, and "reserved" a code with no agreed meaning.
+    - "next" is a `save_next` whose registers are not known yet. No `Record` has one.
+
+    Attributes:
+        kind: One of the above.
+        registers: Their names, such as "x19", from the lowest address up.
+        offset: A distance up from sp, once it is lowered.
+        size: How far sp is lowered.
+        scalable: Whether `offset` and `size` count eighths of the SVE vector length, not bytes.
     """
 
     kind: Kind
@@ -70,7 +81,14 @@ def slots(step: Step) -> dict[str, int]:
 
 
 class Code(NamedTuple):
-    """One unwind code. `opsize` is the size of the instruction that it stands for."""
+    """One decoded unwind code. `str` gives its name and operands.
+
+    Attributes:
+        raw: Its bytes.
+        name: Its name, such as "save_regp_x".
+        opsize: The size in bytes of the instruction that it stands for, or 0 if there is none.
+        step: What that instruction does.
+    """
 
     raw: bytes
     name: str

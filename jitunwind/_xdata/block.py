@@ -14,10 +14,22 @@ from jitunwind._xdata.record import Record
 
 @dataclass(frozen=True, slots=True)
 class Block:
-    """One `.pdata` entry: either an `.xdata` block or a packed word.
+    """The unwind info of one fragment, as a `.pdata` entry has it: `.xdata` or a packed word.
 
-    `start` and `end` count bytes from the start of the function or its cold part, without a Thumb
-    bit, so a block does not depend on where the code is placed.
+    Offsets count bytes from the start of the function or its cold part, without a Thumb bit, so a
+    block does not depend on where the code is placed. A block is immutable. Its contents are first
+    read by `decode`.
+
+    Attributes:
+        arch: "arm64" or "arm".
+        start: The offset of the first byte that it describes.
+        end: The offset after the last one.
+        xdata: The `.xdata` bytes, or None if it is packed.
+        packed: The second word of the `.pdata` entry, or None if it has `xdata`.
+
+    Raises:
+        UnwindError: The offsets are negative or out of order, or it is not given exactly one of
+            `xdata` and a 32-bit `packed`.
     """
 
     arch: str
@@ -44,11 +56,16 @@ class Block:
             raise UnwindError(f"xdata must be bytes, not {type(self.xdata).__name__}")
 
     def shifted(self, distance: int, /) -> "Block":
-        """The same block further on, such as a cold part's when it follows the hot part."""
+        """Returns the block `distance` bytes further on, as for a cold part after its hot part."""
         distance = integer(distance, "the distance of a shift")
         return replace(self, start=self.start + distance, end=self.end + distance)
 
     def decode(self) -> Record:
+        """Returns what the block says, whichever producer wrote it.
+
+        Raises:
+            UnwindError: It is cut short or malformed.
+        """
         arch = architecture(self.arch)
         try:
             if self.packed is not None:

@@ -8,11 +8,14 @@ from jitunwind._isa.steps import Code
 
 @dataclass(frozen=True, slots=True)
 class Epilog:
-    """One way out of a block. Offsets count from the block's start.
+    """One epilog of a `Record`. Offsets count from the start of its block.
 
-    `codes` are in execution order and include the end code. Those after an `end_c` belong to the
-    parent function and stand for no instruction here. `condition` is set on a conditional Thumb
-    epilog.
+    Attributes:
+        start: The offset of its first instruction.
+        end: The offset after its last one.
+        codes: Its codes in execution order, with the end code. Those after an `end_c` describe the
+            parent's frame, and stand for no instruction here.
+        condition: The condition of a conditional Thumb epilog, such as "ne", or else None.
     """
 
     start: int
@@ -23,11 +26,18 @@ class Epilog:
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """A decoded block. Codes are in execution order, with each `save_next` resolved.
+    """What a block says, from `Block.decode`.
 
-    `phantom` is the prolog that ran before the block was entered, and `prolog` the one at its own
-    start. `handler` is an RVA without the Thumb bit, and `handler_data` all that follows it.
-    A block `is_fragment` if it continues a function, even one whose prolog is empty.
+    Codes are in execution order, and each `save_next` has the step that it stands for.
+
+    Attributes:
+        length: How many bytes of machine code it describes.
+        prolog: The codes of the prolog at its own start, without an end code.
+        phantom: The codes of its phantom prolog, which ran before the block was entered.
+        epilogs: Its epilogs, in address order.
+        handler: The RVA of its exception handler without the Thumb bit, or None.
+        handler_data: All the bytes that follow that RVA.
+        is_fragment: Whether it continues a function, even one whose prolog is empty.
     """
 
     length: int
