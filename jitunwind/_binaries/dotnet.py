@@ -24,8 +24,16 @@ _NATIVE_HEADER_FIELD = 64  # ManagedNativeHeader, in the CLR header
 _NATIVE_AOT_HEADER = re.compile(
     rb"RTR\0(.{4}).{6}[\x10\x18]\x01(?:[\xc8-\xff]\0|[\0-\x8f]\x01)\0\0", re.DOTALL
 )
-# The GC info version from each version of that header on. None is not known.
-_GC_VERSIONS = [((17, 0), None), ((11, 0), 4), ((9, 3), 3), ((2, 0), 2), ((0, 0), None)]
+# The GC info version from each version of that header on. None is not known: CoreCLR's gcinfo.h
+# sets no upper end, but a header from after .NET 11 may bring another format.
+_GC_VERSIONS = [
+    ((32, 0), None),
+    ((21, 0), 5),
+    ((11, 0), 4),
+    ((9, 3), 3),
+    ((2, 0), 2),
+    ((0, 0), None),
+]
 # NativeAOT's byte behind a block. Each of the last two flags puts a word before the blob.
 _FUNCLET, _HAS_EH_INFO, _HAS_ASSOCIATED_DATA = 0x03, 0x04, 0x10
 _EVERYWHERE = range(1 << 33)

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--gc-version",
         type=int,
-        choices=[2, 3, 4],
+        choices=[2, 3, 4, 5],
         help="read GC info as this version, whatever the image says; implies --gc",
     )
 

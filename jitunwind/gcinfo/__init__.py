@@ -1,4 +1,4 @@
-"""Which references a frame holds, in CoreCLR's GC info format for ARM64, versions 2 to 4."""
+"""Which references a frame holds, in CoreCLR's GC info format for ARM64, versions 2 to 5."""
 
 from jitunwind.gcinfo._dump import GcDump
 from jitunwind.gcinfo._info import GcInfo

@@ -86,9 +86,10 @@ _VERSIONS = {
     3: Version(3, 1, 1, True, True, ("security_object",)),
     4: Version(4, INSTRUCTION, 0, False, True, ("security_object", "psp")),
 }
+_VERSIONS[5] = _VERSIONS[4]._replace(number=5)  # it changed only x86's header
 
 
 def version_of(number: int) -> Version:
     if not isinstance(number, int) or number not in _VERSIONS:
-        raise UnwindError(f"the GC info version must be 2, 3 or 4, not {number!r}")
+        raise UnwindError(f"the GC info version must be 2, 3, 4 or 5, not {number!r}")
     return _VERSIONS[number]

@@ -69,7 +69,16 @@ def test_lifetimes_are_code_offsets(dump):
 
 @pytest.mark.parametrize("make", [ready_to_run, native_aot])
 @pytest.mark.parametrize(
-    ("header", "version"), [((9, 2), 2), ((9, 3), 3), ((10, 1), 3), ((11, 0), 4)]
+    ("header", "version"),
+    [
+        ((9, 2), 2),
+        ((9, 3), 3),
+        ((10, 1), 3),
+        ((11, 0), 4),
+        ((20, 0), 4),
+        ((21, 0), 5),
+        ((26, 0), 5),
+    ],
 )
 def test_the_version_comes_from_the_header(dump, make, header, version):
     flags = b"\0" if make is native_aot else b""
@@ -83,7 +92,8 @@ def test_an_unknown_version_needs_the_flag(dump):
     refused = dump(image, "--gc")
     assert (refused.status, refused.output) == (2, "")
     assert "ReadyToRun 99.0 is not known: pass --gc-version" in refused.errors
-    assert found(dump(image, "--gc-version=4", "--json"))[0]["code_length"] == 20
+    for version in (4, 5):
+        assert found(dump(image, f"--gc-version={version}", "--json"))[0]["code_length"] == 20
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ STACK_SLOTS = st.builds(
 )
 
 
-@given(st.data(), st.integers(2, 300), st.sampled_from([2, 3, 4]))
+@given(st.data(), st.integers(2, 300), st.sampled_from([2, 3, 4, 5]))
 def test_liveness_survives_encoding(data, instructions, version):
     offsets = st.integers(0, instructions).map(lambda count: 4 * count)
     spans = st.lists(st.tuples(offsets, offsets).map(sorted), max_size=4)
@@ -122,7 +122,7 @@ def test_sets_are_not_shared_beside_ranges():
         (lambda: GcInfo(8, untracked=[Slot("frame", 8)]), "needs a frame_register"),
         (lambda: GcInfo(8, interruptible=[(0, 8)]).live_at(2), "multiple of 4"),
         (lambda: GcInfo(8, interruptible=[(0, 8)]).live_at(-4), "must be from"),
-        (lambda: GcInfo(8).encode(version=5), "must be 2, 3 or 4"),
+        (lambda: GcInfo(8).encode(version=6), "must be 2, 3, 4 or 5"),
         (lambda: GcInfo(16, safepoints=[16]).encode(), "offset 0x10: version 4 cannot hold"),
         (lambda: GcInfo(8, header=Header(psp=-8)).encode(), "cannot hold the header's psp"),
         (lambda: GcInfo(8, header=Header(returns=(X0,))).encode(), "header's returns"),
@@ -230,6 +230,14 @@ def test_dumping_a_frame(capsys):
     assert dumped("frame", "chunks", 0x214, max_bytes=0)[1] == ["0x0214  no references"]
     with pytest.raises(UnwindError, match="neither a safepoint nor interruptible"):
         dumped("frame", "slim", 0x20)
+
+
+@pytest.mark.parametrize("name", [name for name in BLOBS if BLOBS[name].version == 4])
+def test_version_5_has_the_bytes_of_version_4(name):
+    _, data, gc, live = BLOBS[name]
+    decoded = GcInfo.decode(data, version=5)
+    assert {offset: decoded.live_at(offset) for offset in live} == live
+    assert gc.encode(version=5) == decoded.encode() == data
 
 
 def test_a_decoded_table_keeps_its_version():

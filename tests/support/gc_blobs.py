@@ -135,7 +135,7 @@ def small_blob(functions=1, version=4):
     """For that many copies of `files.FUNCTION`, with x19 live across the first call."""
     width = (5 * functions - 1).bit_length()
     start, safepoint = (
-        ("0 1", f"{3:0{width}b}") if version == 4 else ("0 1 00", f"{11:0{width + 2}b}")
+        ("0 1", f"{3:0{width}b}") if version >= 4 else ("0 1 00", f"{11:0{width + 2}b}")
     )
     slots = "1", U(1, 3), "0", U(19, 3), "00"
     return blob(start, U(5 * functions, 8), U(1, 3), safepoint[::-1], *slots, "0 1")
