@@ -82,13 +82,18 @@ class GcInfo:
         """The slots that hold references, untracked ones too. An unsafe offset is an error."""
         return self._table.live_at(offset)
 
-    def roots(self, frame: Frame, *, caller_sp: int | None = None) -> list[Root]:
+    def roots(
+        self, frame: Frame, *, caller_sp: int | None = None, unlisted_calls: bool = False
+    ) -> list[Root]:
         """Where the live references of a frame of this method are, each place once.
 
         `caller_sp` is the `sp` of the next frame of the walk, and is needed if a live slot counts
         from it. Scratch registers and outgoing arguments count only in an interrupted frame.
+
+        A call that is not safe is refused. With `unlisted_calls` it has the untracked slots, as in
+        CoreCLR, whose JIT lists no safepoint for some calls at which nothing else is live.
         """
-        return roots(self._table, self._version, frame, caller_sp)
+        return roots(self._table, self._version, frame, caller_sp, unlisted_calls)
 
     def __repr__(self) -> str:
         table = self._table

@@ -23,19 +23,22 @@ class Root:
     register: str | None
 
 
-def roots(table: Table, version: Version, frame: Frame, caller_sp: int | None) -> list[Root]:
+def roots(
+    table: Table, version: Version, frame: Frame, caller_sp: int | None, unlisted_calls: bool
+) -> list[Root]:
     if not isinstance(frame, Frame):
         raise UnwindError(f"roots need a Frame from walk, not {type(frame).__name__}")
     try:
         if caller_sp is not None:
             lowest = 0 if frame.part == "epilog" else frame.sp  # it may have freed its arguments
             caller_sp = number(caller_sp, "caller_sp", range(lowest, 1 << 64))
-        return _merged(_located(table, version, frame, caller_sp))
+        tracked = _tracked(table, version, frame, unlisted_calls)
+        return _merged(_located(table, tracked, frame, caller_sp))
     except UnwindError as error:
         raise UnwindError(error.cause, place=repr(frame), offset=frame.offset) from None
 
 
-def _located(table: Table, version: Version, frame: Frame, caller_sp: int | None) -> list[Root]:
+def _located(table: Table, tracked: list[Slot], frame: Frame, caller_sp: int | None) -> list[Root]:
     bases = {"sp": "sp", "frame": table.header.frame_register}
 
     def locate(slot: Slot) -> Root:
@@ -58,12 +61,11 @@ def _located(table: Table, version: Version, frame: Frame, caller_sp: int | None
             return slot.base in _SURVIVE_A_CALL or slot.base in frame.registers
         return (locate(slot).address or 0) >= frame.sp + table.header.outgoing_area
 
-    tracked = _tracked(table, version, frame)
     kept = tracked if frame.interrupted else filter(survives_a_call, tracked)
     return [locate(slot) for slot in sorted([*kept, *table.untracked], key=table_order)]
 
 
-def _tracked(table: Table, version: Version, frame: Frame) -> list[Slot]:
+def _tracked(table: Table, version: Version, frame: Frame, unlisted_calls: bool) -> list[Slot]:
     offset = frame.offset
     if offset is None:
         raise UnwindError("the frame is in no function, so no GC info describes it")
@@ -87,7 +89,16 @@ def _tracked(table: Table, version: Version, frame: Frame) -> list[Slot]:
             f"a safepoint of version {version.number} leaves out what its call returns, "
             "so it cannot serve an interrupted frame"
         )
-    raise unsafe(offset)
+    if not unlisted_calls or frame.interrupted:
+        raise unsafe(offset)
+    if frame.part != "body" or offset > table.code_length:
+        raise UnwindError("the call is not in the method's body, so no untracked slot is valid")
+    if table.ranges and table.tracked:  # CoreCLR would take the state of the first range's start
+        raise UnwindError(
+            "the call is outside the method's interruptible ranges, "
+            "so its tracked slots are not known to be dead"
+        )
+    return []
 
 
 def _value(frame: Frame, register: str, slot: Slot) -> int:

@@ -108,6 +108,46 @@ def test_what_cannot_be_located_is_refused(slot, depth, options, message):
         at_the_call(slot).roots(stack(without="x20")[depth], **options)
 
 
+@pytest.mark.parametrize("version", [2, 3, 4, 5])
+def test_an_unlisted_call_has_the_untracked_slots_if_asked(version):
+    local = Slot("sp", 24)
+    _, plain, outer, _ = stack()  # they return to 12 and to 16
+    blob = GcInfo(32, safepoints={12: [X19]}, untracked=[local]).encode(version=version)
+    gc = GcInfo.decode(blob, version=version)
+    assert places(gc, outer, unlisted_calls=True) == {local: 0x8048}
+    assert places(gc, plain, unlisted_calls=True) == {X19: 0x8010, local: 0x8038}
+    with pytest.raises(ju.UnwindError, match="neither a safepoint nor interruptible"):
+        gc.roots(outer)
+
+
+def test_ranges_matter_to_an_unlisted_call_only_with_tracked_slots():
+    gc = GcInfo(32, interruptible=[(20, 24)], untracked=[Slot("sp", 24)])
+    assert places(gc, stack()[2], unlisted_calls=True) == {Slot("sp", 24): 0x8048}
+
+
+@pytest.mark.parametrize(
+    ("gc", "depth", "message"),
+    [
+        (GcInfo(32), 0, "neither a safepoint nor interruptible"),
+        (GcInfo(12), 2, "not in the method's body"),
+        (GcInfo(32, interruptible=[(20, 24)], lifetimes={X19: [(20, 24)]}), 2, "known to be dead"),
+    ],
+)
+def test_what_is_no_unlisted_call_is_still_refused(gc, depth, message):
+    with pytest.raises(ju.UnwindError, match=message):
+        gc.roots(stack()[depth], unlisted_calls=True)
+
+
+def test_a_call_in_the_prolog_has_no_untracked_slots_yet():
+    table = ju.FunctionTable("arm64", 0x10000, 0x1000)
+    # save_fplr_x 16, a nop for the call of a stack probe, and alloc_s 32
+    table.add(0x10000, [ju.Block("arm64", 0, 32, xdata=bytes.fromhex("08000008 02e381e4"))])
+    registers = {"pc": 0x10008, "sp": 0x8000, "x29": 0}
+    frame = next(ju.walk(table, registers, lambda at, size: bytes(size), interrupted=False))
+    with pytest.raises(ju.UnwindError, match="not in the method's body"):
+        GcInfo(32, untracked=[Slot("sp", 0)]).roots(frame, unlisted_calls=True)
+
+
 def test_a_thumb_frame_is_refused():
     table = ju.FunctionTable("arm", 0x10000, 0x1000)
     table.add(0x10000, ju.infer("arm", files.THUMB_FUNCTION))
