@@ -13,13 +13,28 @@ import pytest
 
 from jitunwind import UnwindError
 from jitunwind.gcinfo import GcDump, GcInfo
-from tests.support import binaries, judges
+from tests.support import binaries, judges, ready_to_run
 from tests.support.cli import jitunwind
 from tests.support.effort import THOROUGH
 
 pytestmark = pytest.mark.judge
 
-STEP = 1 if THOROUGH else 12
+
+class Image(NamedTuple):
+    name: str
+    step: int  # between the methods that are tested
+    methods: int
+    interruptible: int
+    safepoints: int
+
+
+NATIVE_AOT = Image("ryujit", 1 if THOROUGH else 12, 20_638, 3_656, 43_765)
+READY_TO_RUN = Image("readytorun", 1, 712, 274, 1_691)
+
+
+@pytest.fixture(params=[NATIVE_AOT, READY_TO_RUN], ids=lambda image: image.name)
+def image(request):
+    return request.param
 
 
 class Method(NamedTuple):
@@ -35,27 +50,35 @@ class Method(NamedTuple):
 decoded = cache(GcInfo.decode)
 
 
-def methods():
-    return all_methods()[::STEP]
+def methods(image):
+    return all_methods(image)[:: image.step]
 
 
 @cache
-def all_methods():
-    pe = pefile.PE(judges.cached("ryujit.dll"), fast_load=True)
-    image = pe.get_memory_mapped_image()
+def all_methods(image):
+    pe = pefile.PE(judges.cached(f"{image.name}.dll"), fast_load=True)
+    memory = pe.get_memory_mapped_image()
     directory = pe.OPTIONAL_HEADER.DATA_DIRECTORY[3]
-    words = dict(struct.iter_unpack("<II", image[directory.VirtualAddress :][: directory.Size]))
-    next_record = dict(pairwise(sorted(word for word in set(words.values()) if not word & 3)))
+    words = dict(struct.iter_unpack("<II", memory[directory.VirtualAddress :][: directory.Size]))
+    records = sorted(word for word in set(words.values()) if not word & 3)
+    next_record = dict(pairwise([*records, len(memory)]))
     found = []
-    for function in binaries.functions("ryujit"):
+    for function in binaries.functions(image.name):
         word = words[function.rva]
-        flags, *_ = tail = image[word + len(function.xdata) : next_record[word]]
-        if flags & 3:
+        blob = memory[word + len(function.xdata) : next_record[word]]
+        if image is NATIVE_AOT:
+            flags = blob[0]
+            is_funclet, blob = (
+                flags & 3,
+                blob[1 + 4 * bool(flags & 0x10) + 4 * bool(flags & 0x04) :],
+            )
+        else:
+            is_funclet = function.rva in ready_to_run.funclets()
+        if is_funclet:
             rva, code, _ = found[-1]
             assert rva + len(code) == function.rva
             found[-1] = found[-1]._replace(code=code + function.code)
         else:
-            blob = tail[1 + 4 * bool(flags & 0x10) + 4 * bool(flags & 0x04) :]
             found.append(Method(function.rva, function.code, blob))
     return found
 
@@ -72,20 +95,21 @@ def is_call(word):
     return word >> 26 == 0b100101 or word & 0xFFFFFC1F == 0xD63F0000  # bl or blr
 
 
-def assert_about(count, in_all):
-    assert count == (in_all if STEP == 1 else pytest.approx(in_all / STEP, rel=0.25))
+def assert_about(count, in_all, step):
+    assert count == (in_all if step == 1 else pytest.approx(in_all / step, rel=0.25))
 
 
-def test_every_method_decodes_within_its_record_and_has_its_length():
-    assert len(all_methods()) == 20_638
-    assert_about(sum(bool(method.gc.interruptible) for method in methods()), 3_656)
-    assert [m.rva for m in methods() if m.gc.code_length != len(m.code)] == []
+def test_every_method_decodes_within_its_record_and_has_its_length(image):
+    assert len(all_methods(image)) == image.methods
+    interruptible = sum(bool(method.gc.interruptible) for method in methods(image))
+    assert_about(interruptible, image.interruptible, image.step)
+    assert [m.rva for m in methods(image) if m.gc.code_length != len(m.code)] == []
 
 
-def test_every_safepoint_follows_a_call():
-    calls = [is_call(word_at(m.code, at - 4)) for m in methods() for at in m.gc.safepoints]
+def test_every_safepoint_follows_a_call(image):
+    calls = [is_call(word_at(m.code, at - 4)) for m in methods(image) for at in m.gc.safepoints]
     assert all(calls)
-    assert_about(len(calls), 43_765)
+    assert_about(len(calls), image.safepoints, image.step)
 
 
 def size_of(blob):
@@ -98,10 +122,10 @@ def size_of(blob):
     raise AssertionError("an empty blob decodes")
 
 
-def test_encoding_keeps_the_liveness_and_takes_no_more_room():
+def test_encoding_keeps_the_liveness_and_takes_no_more_room(image):
     ours = theirs = 0
     dump = GcDump(max_bytes=0, output=lambda line: None)
-    for method in methods():
+    for method in methods(image):
         gc, blob = method.gc, method.gc.encode()
         ours += len(blob)
         if method.blob.startswith(blob):  # the same bytes can only say the same
@@ -121,13 +145,13 @@ def assert_same(gc, again):
 
 @pytest.mark.parametrize("version", [2, 3])
 def test_older_versions_hold_the_same(version):
-    for method in all_methods()[version::100]:
+    for method in all_methods(NATIVE_AOT)[version::100]:
         assert_same(method.gc, GcInfo.decode(method.gc.encode(version=version), version=version))
 
 
 def test_the_dump_counts_the_bytes_that_decoding_needs():
     dump = GcDump(output=lambda line: None)
-    for method in all_methods()[::100]:
+    for method in all_methods(NATIVE_AOT)[::100]:
         assert dump.header(method.blob) + dump.table(method.blob) == size_of(method.blob)
 
 
@@ -193,18 +217,18 @@ def explanations(some_methods):
     return reasons, if_shifted
 
 
-def test_a_register_comes_alive_after_a_write_or_where_control_flow_meets():
-    reasons, if_shifted = explanations(methods())
-    assert reasons["written"] > 0.9 * reasons.total() > 50_000 / STEP
+def test_a_register_comes_alive_after_a_write_or_where_control_flow_meets(image):
+    reasons, if_shifted = explanations(methods(image))
+    assert reasons["written"] > 0.9 * reasons.total() > 2.5 * len(methods(image))
     assert reasons["late"] < 0.01 * reasons.total()
-    assert reasons["none"] <= 2  # x21 at RVA 0x490994 and 0x4db6e8, also late
+    assert reasons["none"] <= 2  # NativeAOT's x21 at 0x490994 and 0x4db6e8, also late
     # The rule would notice a decoder that was one instruction out.
     assert if_shifted["none"] > if_shifted.total() / 2
 
 
 def test_the_command_tells_methods_from_funclets_and_native_code():
     lengths = {function.rva: len(function.code) for function in binaries.functions("ryujit")}
-    every = all_methods()
+    every = all_methods(NATIVE_AOT)
     with_funclet = next(m for m in every if len(m.code) > lengths[m.rva])
     funclet = with_funclet.rva + lengths[with_funclet.rva]
     wanted = [every[0].rva, with_funclet.rva, funclet, every[-1].rva, 0x5B9430, 0x610000]
