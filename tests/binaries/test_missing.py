@@ -178,3 +178,25 @@ def test_there_must_be_code():
     for extent in (0x100, None), (0, 8), (4, 2):
         with pytest.raises(UnwindError, match="no whole function"):
             directives(binary, *extent)
+
+
+@pytest.mark.parametrize("triple", [WINDOWS, LINUX, THUMB])
+def test_a_compiler_leaves_nothing_missing_unless_it_is_told_to(triple):
+    source = b"""
+        int other(int);
+        int leaf(int a) { return a * 3; }
+        int tail(int a) { return other(a + 1); }
+        int pick(int a, int b) {
+            switch (a) { case 0: return b; case 1: return b * 9;
+                case 2: return -b; case 3: return 7; }
+            return 0;
+        }
+        int framed(int a) { return other(a) + a; }"""
+
+    def compiled(*options):
+        arguments = f"--target={triple}", "-O2", "-c", "-x", "c", *options, "-", "-o", "-"
+        return llvm.run("clang-22", *arguments, source=source)
+
+    assert not missing(compiled("-funwind-tables"))
+    bare = compiled("-fno-unwind-tables", "-fno-asynchronous-unwind-tables", "-fomit-frame-pointer")
+    assert list(missing(bare)) == ["framed"]
