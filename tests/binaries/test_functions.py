@@ -8,6 +8,7 @@ import pytest
 
 import jitunwind as ju
 from jitunwind._binaries.functions import is_json, read_functions
+from jitunwind._cli.verdicts import reports_on
 from jitunwind._verify import verify_table
 from jitunwind._verify.entries import Table
 from tests.support.inputs import ROOT
