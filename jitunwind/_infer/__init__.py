@@ -39,9 +39,42 @@ def infer(
     jumps: Jumps | None = None,
     outermost: bool = False,
 ) -> list[Block]:
-    """The blocks of one function, from its machine code alone.
+    """Returns the blocks of one function, from its finished machine code alone.
 
-    `layout` and `max_size` are as for `UnwindInfo` and `split`, and the rest as for `analyze`.
+    It runs `analyze`, and reads a prolog and epilogs off the frames that this finds. Where one
+    prolog cannot describe the function, it is cut into regions, as MSVC does for shrink-wrapped
+    code. Each has the frame that it starts in as a phantom prolog, and on Thumb-2 each change of
+    frame starts one. A code there stands for a change of frame, and need not be what its
+    instruction does. Windows calls no handler in a region's prolog or epilog.
+
+    A branch that leaves `code` with the frame in place, or running off its end, is taken to lead to
+    a cold part, which the blocks do not cover. `verify` calls such a function unknown. Of the
+    options it takes only `helper_calls`, so it may not prove blocks that rest on the others.
+
+    Args:
+        arch: `"arm64"`, or `"arm"` for Thumb-2.
+        code: The function's bytes.
+        layout: `"compact"` or `"coreclr"`, as for `UnwindInfo`.
+        max_size: The most bytes of a fragment, as for `UnwindInfo.split`. A function is split
+            anyway where it must be. A fragment starts only at an instruction that is reached, or
+            every 4,096 bytes in data, so data can make one longer. If one starts in data that reads
+            as a whole routine, `verify` calls it unknown.
+        helper_calls: As for `analyze`. A call that an allocation follows in the prolog must be
+            `__chkstk`, lead into `code`, or be listed here. MSVC's helper that pushes a stack
+            cookie moves sp by -16, and the one that pops it by 16.
+        preserved: As for `analyze`.
+        entries: As for `analyze`.
+        parent: As for `analyze`.
+        jumps: As for `analyze`.
+        outermost: `True` is refused, since Windows ends a backtrace only at a return address of
+            zero. Enter such a function with lr zero.
+
+    Raises:
+        UnwindError: `analyze` refuses the code, or Windows' codes cannot say a frame. They cannot
+            say that a register is kept in another, that sp lies above the caller's, or that the
+            frame is found through any ARM64 register but x29; `dwarf.eh_frame` can. Also refused
+            are a return that leaves part of the frame, and a call as the last instruction, since
+            not every unwinder steps back from a return address. Put a trap after it.
     """
     isa, code = architecture(arch), code_bytes(code)
     options = preserved, entries, parent, helper_calls, jumps, outermost

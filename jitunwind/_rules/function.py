@@ -11,11 +11,23 @@ from jitunwind._rules.rule import Rule, checked_rule
 
 
 class Rules:
-    """The rule before each instruction of a function of `length` bytes. It cannot be changed.
+    """The rule before each instruction of one function. It cannot be changed.
 
-    `analyze` finds them. To state them instead, map offset 0, and each offset where the rule
-    changes, to a `Rule`. The options are those of `analyze`, and are kept for `verify`. Iteration
-    gives these offsets and rules, in order.
+    `analyze` finds the rules, and a JIT that knows its frames can state them. `FunctionTable`,
+    `verify`, `dump` and `dwarf.eh_frame` take them in place of blocks.
+
+    Iteration gives each offset where the rule changes, with that rule, in order. Two `Rules` are
+    equal if those, `arch` and `length` are. The keyword arguments are the options of `analyze`.
+    They are kept for `verify`, and `preserved` also tells `walk` which registers a caller knows.
+
+    Args:
+        arch: `"arm64"`, or `"arm"` for Thumb-2.
+        length: The function's bytes.
+        rules: Maps offset 0, and each offset where the rule changes, to a `Rule`.
+
+    Raises:
+        UnwindError: Offset 0 has no rule, an offset is misaligned or outside the function, or a
+            rule or an option is malformed. Only `verify` compares the rules with the code.
     """
 
     __slots__ = ("_arch", "_code", "_length", "_offsets", "_premises", "_rules")
@@ -65,14 +77,20 @@ class Rules:
 
     @property
     def arch(self) -> str:
+        """The architecture's name."""
         return self._arch.name
 
     @property
     def length(self) -> int:
+        """The function's bytes."""
         return self._length
 
     def at(self, offset: int) -> Rule:
-        """The rule before the instruction at this offset. That of a call holds while it runs."""
+        """Returns the rule before the instruction at this offset. A call's holds while it runs.
+
+        Raises:
+            UnwindError: The offset is misaligned, or outside the function.
+        """
         offset = checked_offset(self._arch, self._length, offset, "the offset")
         return self._rules[bisect_right(self._offsets, offset) - 1]
 

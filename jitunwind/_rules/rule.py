@@ -55,12 +55,23 @@ class Saved(dict[str, Location]):
 class Rule:
     """How to recover the caller, before one instruction runs.
 
-    `caller_sp` is a register and what to add to it, such as `("x29", 16)`. `saved` says where the
-    caller's value of a register is: in the slot at an offset from the caller's sp, in the register
-    that is named, or None if it is gone. A return address that is gone ends a backtrace. Registers
-    that are not listed still hold the caller's values. `key` is that which signed the return
-    address. `depth` is how far sp lies below the caller's, if that is known although `caller_sp`
-    counts from another register. Only code that starts inside this frame needs it.
+    A rule can be compared and hashed. It is checked when `Rules` or `analyze` takes it, and its
+    offsets must then be less than 2 GiB.
+
+    Attributes:
+        caller_sp: A register and what to add to it, such as `("x29", 16)`. In place of the register
+            may stand another such pair, which means the word that is stored at that address.
+        saved: Where the caller's value of each register is. One that is not listed is unchanged,
+            and q8 is listed as d8. A place is one of these:
+
+            - an offset from the caller's sp, for a slot;
+            - a pair such as `("sp", 8)`, for a slot that is found from a register;
+            - the name of another register;
+            - `None` if the value is gone, which for the return address ends a backtrace.
+
+        key: `"A"` or `"B"` while the return address is signed with that key of ARM64's.
+        depth: How far sp lies below the caller's, if that is known although `caller_sp` counts from
+            another register. Only a rule that serves as a `parent` needs it.
     """
 
     caller_sp: Address

@@ -1,8 +1,4 @@
-"""The `.pdata` and `.xdata` of one code arena.
-
-base                                base + size
-| code: RVAs from 0 up to size      | .xdata, growing upwards ...     | 4 GiB from base
-"""
+"""The `.pdata` and `.xdata` of one code arena."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy, deepcopy
@@ -36,7 +32,16 @@ _CATCHING_UP = process_lock()  # several threads may read `pdata` at once
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """One block of a table or else a function's rules, and what it was added with."""
+    """One row of a `FunctionTable`, which is a block or all of a function's rules.
+
+    Attributes:
+        address: Where the function, funclet or cold part starts. A block's offsets count from it.
+        block: The block, or `None` if the row has rules.
+        owner: As given to `FunctionTable.add`.
+        offset: As given to `FunctionTable.add`.
+        rules: The rules, or `None` if the row has a block.
+        name: As given to `FunctionTable.add`.
+    """
 
     address: int
     block: Block | None
@@ -47,10 +52,28 @@ class Entry:
 
 
 class FunctionTable:
-    """The unwind info of the code from `base` up to `base + size`.
+    """The blocks or rules of the functions in one code arena, by address.
 
-    RVAs count from `base`, and `xdata` belongs directly behind the code, at `base + size`. Rules
-    are converted to Windows' blocks only when `pdata` or `xdata` is read.
+    The table is a sequence of `Entry` rows in address order. A block is one row, and so are all the
+    rules of a function. `len(table)`, `table[row]`, iteration and `pc in table` work. Adding,
+    removing and looking up take nearly constant time, in any order of addresses.
+
+    Every RVA (relative address) counts from `base`, a handler's too. Windows needs `xdata` directly
+    behind the code, and the two together must fit in 4 GiB. `walk` needs no such copy::
+
+        base                 base + size
+        | code               | xdata, growing upwards ...
+
+    Lock a table that one thread changes while another uses it. A copy or a pickle has the same
+    bytes, and is registered nowhere. `copy.copy` shares only the owners and the rules.
+
+    Args:
+        arch: `"arm64"`, or `"arm"` for Thumb-2.
+        base: The arena's address, a multiple of 4.
+        size: Its bytes, a positive multiple of 4.
+
+    Raises:
+        UnwindError: The arena is misaligned, exceeds 4 GiB or leaves the address space.
     """
 
     def __init__(self, arch: str, base: int, size: int) -> None:
@@ -83,19 +106,36 @@ class FunctionTable:
 
     @property
     def arch(self) -> str:
+        """The architecture's name."""
         return self._arch.name
 
     @property
     def base(self) -> int:
+        """The arena's address, from which RVAs count."""
         return self._base
 
     @property
     def size(self) -> int:
+        """The arena's bytes, without the `.xdata`."""
         return self._size
 
     @property
     def pdata(self) -> NDArray[np.uint32]:
-        """A read-only row of two words for each block, in address order."""
+        """Windows' `.pdata`, with two words for each block, in address order.
+
+        The first word is the block's RVA, with the Thumb bit on Thumb-2. The second is its packed
+        word or the RVA of its `.xdata`. The array is a read-only snapshot. After a function is
+        added above all others, the next one only gains rows. After any other change rows move, and
+        are all copied once.
+
+        Rules become blocks when `pdata` or `xdata` is first read, so a table that is never asked
+        for them takes any rules. They may need several blocks, so the rows here are sure to be the
+        table's only if it has no rules.
+
+        Raises:
+            UnwindError: Windows' codes cannot say some rule. It names the function and the
+                instruction, and nothing changes.
+        """
         with _CATCHING_UP:
             self._conversions.catch_up(self._pool, self._place)
             if self._pdata_rows < len(self):
@@ -109,7 +149,14 @@ class FunctionTable:
 
     @property
     def xdata(self) -> NDArray[np.uint8]:
-        """The read-only bytes that `pdata` expects at `base + size`."""
+        """The bytes that `pdata` expects at `base + size`, as a read-only snapshot.
+
+        Each block's are padded to four bytes, and identical ones are stored once. Adding only
+        appends. Removing compacts them once about half are unused, which changes RVAs in `pdata`.
+
+        Raises:
+            UnwindError: As for `pdata`.
+        """
         with _CATCHING_UP:
             self._conversions.catch_up(self._pool, self._place)
         return np.frombuffer(self._pool.data.view(), np.uint8)
@@ -151,10 +198,21 @@ class FunctionTable:
         offset: int = 0,
         name: str | None = None,
     ) -> None:
-        """Adds the rules or all blocks of a function, funclet or cold part at `address`.
+        """Adds a function, a funclet or a cold part.
 
-        `offset` is where that code counts as starting within its `owner`. `name` is what debuggers
-        and profilers show.
+        Args:
+            address: Where its code starts, without a Thumb bit.
+            blocks: Its `Rules`, or all of its blocks, which must adjoin from offset 0 on.
+            owner: Any object, which entries and frames give back. A `debug.SourceMap` also gives
+                debuggers and profilers the source lines.
+            offset: Where `Frame.offset` starts to count, below 2**32. Give a cold part the owner
+                of its hot part, and an offset such as the hot part's length.
+            name: What debuggers and profilers show. `jitunwind.host` says what they do without it.
+
+        Raises:
+            UnwindError: The code is misaligned, leaves the arena or overlaps a function. Or a block
+                is malformed, is for the other architecture or disagrees with its record's length.
+                Or the `.xdata` or a handler would be out of reach. Nothing changes.
         """
         address, offset = integer(address, "address"), integer(offset, "offset")
         start = address - self._base
@@ -188,10 +246,29 @@ class FunctionTable:
         code: bytes | bytearray | memoryview | None = None,
         names: Iterable[str] | None = None,
     ) -> None:
-        """Adds many functions, with the same result as encoding and adding each in turn.
+        """Adds many functions at once, given the shapes of their frames.
 
-        `epilog_offsets` has those of all functions end to end, `epilog_counts` of each, or one.
-        `code` is the arena's bytes, which are read only to split a Thumb function.
+        `pdata` and `xdata` come out as if each function had gone through an `UnwindInfo` and `add`,
+        in the order given. The functions are not read, so only `verify` can tell that one lacks its
+        shape. One with a handler, a cold part or a conditional epilog needs an `UnwindInfo`.
+
+        Args:
+            shapes: The frames that the functions have.
+            addresses: Where each function starts, in any order.
+            lengths: The bytes of each function.
+            shape_indexes: For each function, an index into `shapes`.
+            epilog_offsets: Where each epilog starts in its function, for all functions end to end.
+                Within a function they ascend.
+            epilog_counts: How many of those each function has, from 0 up. The default is one.
+            owners: One for each function, as for `add`.
+            layout: `"compact"` or `"coreclr"`, as for `UnwindInfo`.
+            code: The arena's bytes from `base` on. Needed only where a Thumb function must be
+                split, since a cut may not fall inside an instruction.
+            names: One for each function, as for `add`.
+
+        Raises:
+            UnwindError: The arrays do not fit together, a prolog or an epilog does not fit its
+                function, or `add` would refuse one. It names the first, and nothing changes.
         """
         if layout not in ("compact", "coreclr"):
             raise UnwindError(f"unknown layout {layout!r}: use 'compact' or 'coreclr'")
@@ -221,7 +298,11 @@ class FunctionTable:
                 journal.update(self._base + start for start in starts.tolist())
 
     def remove(self, address: int) -> None:
-        """Removes what was added at `address`."""
+        """Removes what was added at `address`. A cold part or a funclet needs a call of its own.
+
+        Raises:
+            UnwindError: Nothing was added at just that address.
+        """
         function = integer(address, "address") - self._base
         row = self._overlapping(function, function)
         if not row or row[_FUNCTION] != function:
@@ -248,13 +329,13 @@ class FunctionTable:
             self._compact()
 
     def lookup(self, pc: int) -> Entry | None:
-        """The entry that holds this address, if there is one."""
+        """Returns the entry whose code holds this address, or `None`."""
         rva = integer(pc, "pc") - self._base
         row = self._overlapping(rva, rva)
         return self._entry(row) if row else None
 
     def lookup_rows(self, pcs: ArrayLike) -> Integers:
-        """For each address of an array, the row of the entry that holds it, or -1."""
+        """Returns the row of the entry that holds each address of an array, or -1 for none."""
         given = integer_array(pcs, "the pcs")
         flat = given.ravel()
         distances = flat.astype(np.uint64) - np.uint64(self._base)

@@ -21,12 +21,36 @@ _OUTSIDE = Site("outside", "the table does not cover this code")
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False, kw_only=True)
 class Frame:
-    """One activation on a stack. No address in its fields has a Thumb bit.
+    """One call that is under way on a stack, as `walk` yields it.
 
-    `registers` holds those whose value in this frame is known, with pc and sp. `saved_at` gives the
-    address that each was read from; the others are still in the processor, in the register that
-    `held_in` names or else in their own. `pc` is the next instruction to run: a return address,
-    unless the frame was `interrupted`.
+    To resume in a frame, write its `registers` to the processor, and on Thumb-2 set the pc's Thumb
+    bit. A moving collector writes a register's new value to its `saved_at` address. One that is not
+    listed there is still in the processor, under its own name unless `held_in` has another.
+
+    A return address is looked up as the call before it, so `part` and `handler` are the call's, and
+    `offset` can equal the function's length. The call counts as not yet run, which is right for
+    stack probes and for helpers that move sp on behalf of a prolog or epilog.
+
+    Attributes:
+        pc: The next instruction to run, without a Thumb bit.
+        sp: The stack pointer.
+        interrupted: `False` if the pc is a return address.
+        registers: Those whose value in this frame is known, as they were first read. A caller has
+            `pc`, `sp` and the callee-saved ones, which are x19-x29 or r4-r11, and d8-d15. Above a
+            function with rules it has those that the rules list, and the rest of their `preserved`.
+        saved_at: The stack address that each register was read from. `"pc"` is the slot of the
+            return address. A slot carries over through frames that leave its register alone.
+        part: `"prolog"`, `"body"` or `"epilog"` in a function, `"leaf"` elsewhere in the arena, and
+            `"outside"` beyond it. With rules, a call is in the body. Any other pc is in an epilog
+            if the rule before has more of a frame, or else in a prolog if the next rule has.
+        owner: As given to `FunctionTable.add`. `None` in a leaf and outside.
+        offset: How far the pc is into its code, plus the `offset` that the code was added with.
+            `None` in a leaf and outside.
+        handler: The address of the block's handler, without a Thumb bit, or `None`. As on Windows,
+            only the body has one.
+        handler_data: That handler's data, or no bytes.
+        name: As given to `FunctionTable.add`. `None` in a leaf and outside.
+        held_in: For a value that a callee's rule has moved to another register, that register.
     """
 
     pc: int
@@ -62,11 +86,50 @@ def walk(
     vector_length: int | None = None,
     address_bits: int = 48,
 ) -> Iterator[Frame]:
-    """Yields the frames of a stack, from the innermost to the outermost or one outside the arena.
+    """Yields the frames of a stack, from the innermost outwards.
 
-    `read_memory(address, size)` returns that many bytes. Pass `interrupted=False` if the pc is a
-    return address. `vector_length` is SVE's, in bytes. The signature of a return address lies above
-    its `address_bits`. A stack that cannot be walked raises `UnwindError` after its good frames.
+    It works from any instruction and on any host, and reads memory only when asked for the next
+    frame. The last frame is the first one outside the arena, which has the native caller's
+    registers, or one whose rule says that the return address is gone. An interrupted pc that is in
+    the arena but in no function is a leaf, whose return address is in the link register.
+
+    Windows' custom codes give these callers:
+
+    - `machine_frame`: an interrupted one, with sp and pc from the stack. Its volatile registers are
+      known if the function saved them.
+    - `context`: one with the registers of the `CONTEXT` on the stack. It is interrupted unless that
+      has `CONTEXT_UNWOUND_TO_CALL`.
+    - `clear_unwound_to_call`: one that is interrupted at the return address, so its call has run.
+
+    A custom code belongs before the prolog's first instruction. Windows leaves a later one out of
+    the prolog's length, yet counts it when it skips the codes that have not run. The walk skips the
+    same codes, and refuses the frame wherever the custom code is among those left.
+
+    Args:
+        table: The functions of the arena.
+        registers: Unsigned values by name. It needs `pc` and `sp`, and whatever else the frames
+            are found through, such as the link register and a frame pointer. A conditional Thumb
+            epilog needs `cpsr`, whose flags say whether it runs. The names are `sp`, `pc`, `cpsr`,
+            d0-d31, and x0-x30 or r0-r12 and `lr`. Aliases such as `fp`, `ip` and `r13` work too.
+        read_memory: Takes an address and a size, and returns that many bytes, as Unicorn's
+            `mem_read` does.
+        interrupted: Pass `False` if the pc is a return address, as in a runtime's helper.
+        vector_length: SVE's, in bytes, for frames that depend on it. A multiple of 16 up to 256.
+        address_bits: The width of virtual addresses, from 32 to 55, such as 47 on macOS. The bits
+            above are stripped from a signed return address, which is not authenticated.
+
+    Raises:
+        UnwindError: At once for a bad argument, and after the good frames if:
+
+            - a return address is in the arena, but in no function;
+            - the pc is misaligned, or inside an instruction of a prolog or epilog;
+            - sp would leave the address space, or be misaligned (a call needs 16, or 4 on Thumb-2);
+            - sp would go down, even to another stack, unless a rule counts back from sp, as in a
+              callee that has freed its arguments;
+            - the same pc comes up again, and sp has not grown;
+            - `read_memory` raises, or returns `None` or the wrong length;
+            - a register or the vector length is needed, and not known;
+            - the frame has `trap_frame`, `ec_context` or a reserved code, such as Thumb's `ee`.
     """
     if not isinstance(table, FunctionTable):
         raise UnwindError(f"a walk needs a FunctionTable, not {type(table).__name__}")

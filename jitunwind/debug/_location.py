@@ -8,10 +8,14 @@ from typing import Any
 
 @dataclass(frozen=True, slots=True)
 class Location:
-    """Lines and columns count from 1, and 0 is unknown.
+    """A place in the source. It is frozen, and can be hashed if its scope can.
 
-    `scope` is whatever the front end calls the function or block around this place. If that
-    function was inlined, `inlined_at` is the place of the call that it replaced.
+    Attributes:
+        file: The file's name, or `None`.
+        line: Counts from 1, and 0 is unknown.
+        column: Counts from 1, and 0 is unknown.
+        scope: Any object for the function or block around the place, such as its name.
+        inlined_at: If that function was inlined, the location of the call that it replaced.
     """
 
     file: str | None

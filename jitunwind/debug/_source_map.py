@@ -11,10 +11,20 @@ Row = tuple[int, Location | None]
 
 
 class SourceMap:
-    """The locations of one function's code, from rows of an offset and a location.
+    """Where in the source each instruction of one function came from.
 
-    A row holds up to the next higher offset, and `None` marks code that has no source. Rows may
-    come in any order. Of several at one offset the last counts, since the others cover no code.
+    As a function's `owner` in a table, it also gives debuggers and profilers their lines. Offsets
+    count as `Frame.offset` does, so one map covers a hot part and a cold part that was added with
+    an `offset`. Make it once offsets are exact. A runtime that walks only from calls needs rows
+    only for its calls.
+
+    Args:
+        rows: Pairs of an offset and a `Location`, or `None` for code without a source, in any
+            order. Each holds up to the next higher offset, and the highest has no end. Of several
+            at one offset, the last counts.
+
+    Raises:
+        UnwindError: A row is no such pair, or its offset is negative.
     """
 
     __slots__ = ("_locations", "_offsets")
@@ -27,12 +37,20 @@ class SourceMap:
         self._locations = [locations[offset] for offset in self._offsets]
 
     def lookup(self, offset: int, /) -> Location | None:
-        """The location of the instruction that holds this byte."""
+        """Returns the location of the instruction that holds this byte, or `None`.
+
+        Raises:
+            UnwindError: The offset is negative.
+        """
         row = bisect_right(self._offsets, _offset(offset)) - 1
         return self._locations[row] if row >= 0 else None
 
     def locations(self, frame: Frame, /) -> tuple[Location, ...]:
-        """Where a frame is, and then each call that was inlined to get there, innermost first."""
+        """Returns a walked frame's location and its chain of `inlined_at`, innermost first.
+
+        A return address is looked up as the call before it, and an interrupted pc as it is. The
+        tuple is empty for code without a source, and for a frame in no function.
+        """
         if not isinstance(frame, Frame):
             raise UnwindError(f"expected a Frame from a walk, not {type(frame).__name__}")
         if frame.offset is None:

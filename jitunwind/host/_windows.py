@@ -95,8 +95,12 @@ class _Published:
 class GrowableTable:
     """Registers `table`, whose owner keeps `xdata_room` writable bytes at `base + size`.
 
-    Other threads may unwind during `update`. Once functions have been removed or added out of
-    order, one unwind must not overlap two updates, since the second reuses what the first replaced.
+    Appended functions grow the table in place. If its array is full, or after any other change, a
+    new table is added and then the old one deleted. So for a moment two cover the same range, which
+    Microsoft's reference neither allows nor forbids. Wine accepts it. If Windows refused, `update`
+    would raise and keep the old table.
+
+    The entries are in the C runtime's heap, so that they outlast Python's shutdown.
     """
 
     def __init__(self, table: FunctionTable, *, xdata_room: int | None) -> None:
