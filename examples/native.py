@@ -72,7 +72,7 @@ def main():
     parser.add_argument("--gdb", action="store_true")
     options = parser.parse_args()
     if sys.platform == "win32":
-        sys.exit("This example is for Linux and macOS. For Windows, see docs/windows.md.")
+        sys.exit("This example is for Linux and macOS. For Windows, see docs/registering.md.")
 
     arena = mmap.mmap(-1, ARENA_SIZE, flags=mmap.MAP_PRIVATE)
     base = ctypes.addressof(ctypes.c_char.from_buffer(arena))

@@ -1,6 +1,7 @@
-"""Before every instruction, holds a walk of the whole stack against the true call stack.
+"""Before every instruction, compares a walk of the whole stack with the true call stack.
 
-The truth is a shadow stack, kept from the calls and returns that run. It uses no unwind info.
+The truth is a shadow stack, kept from the calls and returns that run. It uses no unwind info. Each
+caller's pc, sp, x19-x29 and d8-d15 must agree with it.
 
 Beyond the first caller, a walk depends only on that caller's registers and on the memory that it
 reads. While those and the shadow stack are unchanged, so is the verdict, and the walk stops there.

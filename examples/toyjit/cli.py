@@ -1,4 +1,4 @@
-"""The command line. Status 1 is a wrong program or a failed check, and 2 is usage."""
+"""The command line."""
 
 import argparse
 import codecs
@@ -100,22 +100,33 @@ def _size(text: str) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="python -m examples.toyjit", description="Compile Scheme to ARM64, and run it."
+        prog="python -m examples.toyjit",
+        description="Compile Scheme to ARM64, and run it. `python -m pydoc examples.toyjit` "
+        "describes the language.",
+        epilog="Only the program's output goes to stdout. A mistake gives `file:line: cause` on "
+        "stderr, and an uncaught raise adds a backtrace. The exit status is 1 for those and for a "
+        "failed check, and 2 for usage, an unreadable file or a missing package.",
     )
-    parser.add_argument("program", metavar="PROGRAM", help="a file of Scheme")
+    parser.add_argument(
+        "program",
+        metavar="PROGRAM",
+        help="a file of Scheme, in UTF-8 or in UTF-16 with a byte order mark",
+    )
     parser.add_argument(
         "--max-fragment", type=_size, metavar="N", help="cut functions into fragments of N bytes"
     )
     parser.add_argument(
         "--gc-stress",
         action="store_true",
-        help="collect at every allocation, and poison the space that objects have left",
+        help="collect at every allocation, and poison the space that objects have left, so that a "
+        "stale reference reads as #<poison> or a NaN",
     )
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument(
         "--check",
         action="store_true",
-        help="walk the whole stack before every instruction, and fail if it is not the real one",
+        help="walk the whole stack before every instruction, and fail if it is not the real one; "
+        "the time grows with instructions times depth, so it suits short runs",
     )
     mode.add_argument(
         "--dump", action="store_true", help="show the code and its unwind codes, and do not run it"

@@ -1,4 +1,7 @@
-"""Expands built-in procedures and quoted data into the few nodes of `tree`."""
+"""Expands built-in procedures and quoted data into the few nodes of `tree`.
+
+So a quoted list is built anew each time it is evaluated.
+"""
 
 from functools import reduce
 from itertools import pairwise

@@ -2,6 +2,9 @@
 
 Objects live in one space. A collection copies those that can be reached to the addresses right
 behind it, or back to the start of the heap, so a stale reference stays wrong for a long time.
+
+A float takes 8 bytes, and a pair 16. More than 32 MiB of live objects raise an error. A local keeps
+its object alive to the end of its scope.
 """
 
 import struct

@@ -1,4 +1,8 @@
-"""Decides which calls are replaced by the body of their function."""
+"""Decides which calls are replaced by the body of their function.
+
+A function is inlined if it has at most `MAX_NODES` nodes with all that it calls, has no guard or
+clean-up, and makes no vector. A backtrace still names it.
+"""
 
 from .tree import Assign, Begin, Call, Constant, Function, Global, If, Let, Primitive, Variable
 

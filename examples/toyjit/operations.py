@@ -1,4 +1,13 @@
-"""The primitives that are compiled inline. Their slow paths and errors go to the cold section."""
+"""The primitives that are compiled inline. Their slow paths and errors go to the cold section.
+
+The result of `+`, `-` or `*` on a float literal, or on another such result, stays unboxed in
+d8-d15. A float that is passed, returned or stored is boxed on the heap.
+
+A vector lives on the stack until the function that made it returns. Returning it from there,
+raising it, or storing it in a pair or in something older is an error. A tail call that passes it
+keeps the frame. The top level's vectors last for ever, so they may be stored anywhere. A clean-up
+can make one only by calling a function.
+"""
 
 from .builder import Builder, Home
 from .values import (

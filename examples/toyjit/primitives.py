@@ -1,4 +1,7 @@
-"""The procedures that the runtime does in Python, and the slow paths of arithmetic."""
+"""The procedures that the runtime does in Python, and the slow paths of arithmetic.
+
+Showing a circular list, or a value that is nested deeper than `MAX_DEPTH`, is an error.
+"""
 
 import math
 import operator

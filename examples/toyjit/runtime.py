@@ -1,4 +1,8 @@
-"""Serves the calls that compiled code makes, and dispatches exceptions by walking the stack."""
+"""Serves the calls that compiled code makes, and dispatches exceptions by walking the stack.
+
+A wrong type, an integer overflow and an overflow of the 8 MiB stack raise errors that `guard` can
+catch. Error objects, and the backtraces of caught raises, are never freed.
+"""
 
 from typing import cast
 

@@ -1,4 +1,9 @@
-"""Turns a program's forms into a `tree`, with every name resolved in its scope."""
+"""Turns a program's forms into a `tree`, with every name resolved in its scope.
+
+A definition in a body can use those above it, and adjacent functions can call each other. Any
+other use of a name that the body defines further down is refused. So are forms that are nested too
+deeply for Python's recursion limit, which `__main__` raises to allow about 1,200 nested calls.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace

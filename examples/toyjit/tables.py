@@ -1,4 +1,14 @@
-"""Builds what a runtime keeps beside a routine's unwind info: GC info and a source map."""
+"""Builds what a runtime keeps beside a routine's unwind info: GC info and a source map.
+
+Three rules keep the GC info right:
+
+- Whatever is live holds a value on every path, a landing pad's too. A raised value that waits for
+  a clean-up is in a register or a slot like any other.
+- No reference stays in a scratch register across an allocation. So floats are boxed before the
+  first argument is loaded.
+- A funclet has GC info of its own, which repeats its parent's roots. Updating one twice is
+  harmless, since the collector leaves new addresses alone.
+"""
 
 from typing import NamedTuple
 
