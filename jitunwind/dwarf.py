@@ -18,14 +18,22 @@ __all__ = ["EhFrame", "Fde", "eh_frame", "read_eh_frame"]
 
 
 class EhFrame:
-    """What `eh_frame` returns. `bytes(...)` is the whole section, valid wherever it is placed."""
+    """What `eh_frame` returns.
+
+    `bytes(frame)` is the whole section with its zero terminator, as libgcc's `__register_frame`
+    takes it. Its addresses are absolute and of the target's word size, so it may lie at any
+    distance from the code. Align it to a word.
+    """
 
     _data = TERMINATOR
     _fde_offsets: tuple[int, ...] = ()
 
     @property
     def fde_offsets(self) -> tuple[int, ...]:
-        """Where each FDE starts in the section, in the address order of their code."""
+        """Where each FDE starts in the section, in the address order of their code.
+
+        LLVM's libunwind registers one FDE at a time.
+        """
         return self._fde_offsets
 
     def __bytes__(self) -> bytes:
@@ -37,9 +45,14 @@ class EhFrame:
 
 @dataclass(frozen=True, slots=True)
 class Fde:
-    """One function of an `.eh_frame`: its address and rules, and what its exceptions need.
+    """One function of an `.eh_frame`, as `read_eh_frame` returns it.
 
-    If `personality_is_indirect`, `personality` is where the routine's address is stored.
+    Attributes:
+        address: Where its code starts, without a Thumb bit.
+        rules: What its call frame instructions say, which `verify` can check.
+        personality: The address of its personality routine, or `None`.
+        personality_is_indirect: `personality` is where the routine's address is stored.
+        lsda: The address of its data for that routine, or `None`.
     """
 
     address: int
@@ -50,10 +63,20 @@ class Fde:
 
 
 def read_eh_frame(arch: str, section: bytes, *, address: int = 0) -> list[Fde]:
-    """The functions of another producer's `.eh_frame`, in address order.
+    """Returns the functions of another producer's `.eh_frame`, in address order.
 
-    `address` is where the section lies, which its pointers may count from. It ends at a zero word,
-    or with its bytes. Raises `UnwindError` at an FDE that is malformed, or that no rule can say.
+    An object file's pointers are not filled in yet, so its functions have the address 0 and come in
+    the section's order. An FDE that covers no code is left out.
+
+    Args:
+        arch: `"arm64"`, or `"arm"` for Thumb-2.
+        section: Its bytes. It ends with them, or at a zero word.
+        address: Where a loaded section lies, since its pointers may count from there.
+
+    Raises:
+        UnwindError: It names an entry that is malformed, or that no rule can say, such as a signal
+            frame, memory tags, or SVE and other computed values. A section's different rules may
+            have 2**20 locations in all, and a function may remember 1,024 states at a time.
     """
     isa, data = architecture(arch), code_bytes(section, "the section")
     found = []
@@ -76,10 +99,44 @@ def eh_frame(
     personality: int | None = None,
     lsda: int | Mapping[int, int] | None = None,
 ) -> EhFrame:
-    """Describes the rules or blocks of the function at `address`, or a table or some entries.
+    """Writes rules or blocks as an `.eh_frame` section that is right at every instruction.
 
-    `personality` is the address of the routine that all of them share. `lsda` is the address of
-    the only function's data for it, or maps the address of each function that has some to that.
+    Each function gets one FDE (frame description entry), which covers all its adjoining fragments.
+    A cold part at its own address has its own FDE and its own LSDA. A block's Windows handler is
+    not carried over, since a personality routine is called differently.
+
+    A register that is outside the rules' `preserved`, and that no rule lists, is not described. So
+    a native caller needs a frame in between that saves it. LLVM's libunwind cannot follow a value
+    that is moved between the integer and the floating-point registers.
+
+    Thumb-2's section serves only debuggers, since exceptions on 32-bit Linux use `.ARM.exidx`.
+    DWARF cannot depend on the flags, so a conditional epilog is described as it is when it runs.
+    That is wrong only for a thread that is interrupted past the first instruction of an epilog
+    whose condition fails. `walk` is right there too.
+
+    Args:
+        blocks: The rules or the blocks of one function or cold part. Or a `FunctionTable`, or any
+            of its entries in any order. An empty table gives only the terminator.
+        address: Where the offsets of rules or blocks count from, without a Thumb bit. Leave it out
+            for entries, which have their own.
+        personality: The address of the personality routine, which all the functions share.
+        lsda: The address of the function's data for that routine, whose call sites count from the
+            function's start. For several functions, a mapping from where each starts to its data.
+            One that it leaves out has a null LSDA.
+
+    Raises:
+        UnwindError: Blocks are malformed, misaligned or overlap, `lsda` lacks a personality or
+            names no function's start, or a frame is one of these:
+
+            - It has a reserved code, or a custom one such as `machine_frame`, which stands for a
+              structure of Windows' own.
+            - The caller or a callee-saved register is found by the SVE vector length, which not
+              every unwinder knows. SVE locals below x29 are fine if `mov sp, x29` leaves them.
+            - It signs with both keys, while an FDE can name only one.
+            - Its blocks sign the return address after sp has moved, while DWARF unwinders
+              authenticate it with the caller's sp.
+            - A rule keeps a d register in a lower one of d8-d14, where a catch under libgcc would
+              lose it.
     """
     runs = _runs(blocks, address)
     lsdas = {} if lsda is None else _lsdas(lsda, [run[0] for run in runs])

@@ -29,16 +29,31 @@ def analyze(
     jumps: Jumps | None = None,
     outermost: bool = False,
 ) -> Rules:
-    """The rule at each instruction of one function, from its machine code alone.
+    """Returns the rule at each instruction of one function, from its finished machine code alone.
 
-    `preserved` lists the registers that the function keeps for its caller, if they are not the
-    platform's. `parent` is the rule of the frame that the code starts in. `entries` are more
-    offsets at which it is entered as at 0, or a mapping from them to the rule there.
-    `helper_calls` maps the offset of a call to how far its callee moves sp: negative allocates.
-    `jumps` maps the offset of a computed jump or of a call to where execution goes on: `"leaves"`,
-    `"stays"`, or a list of offsets. An `outermost` function has no caller, and ends a backtrace.
+    It needs no particular prolog. Registers may be saved in any order and at any time, and each
+    path may have its own frame. The options say what the bytes cannot.
 
-    Raises `UnwindError` with the instruction at which the frame is lost, if there is one.
+    Args:
+        arch: `"arm64"`, or `"arm"` for Thumb-2.
+        code: The function's bytes. It is entered at offset 0.
+        preserved: The registers that the JIT's own convention keeps for a caller, in place of the
+            platform's. `()` leaves only sp and the return address.
+        entries: More offsets that are entered as 0 is, or a mapping from each to its `Rule`.
+        parent: The rule of the frame that the code starts in, as a side exit, a lazy stub or a
+            stencil does.
+        helper_calls: Maps the offset of a call to how far its callee moves sp. Negative allocates.
+        jumps: Maps the offset of a computed jump or of a call to where execution goes on:
+
+            - `"leaves"`: nowhere in this code, as after a tail call or a call that never returns;
+            - `"stays"`: somewhere in this code, which for a call is the next instruction;
+            - a list of offsets: at those, and no others.
+
+        outermost: The function has no caller, as the first of a fiber. A backtrace ends in it.
+
+    Raises:
+        UnwindError: An option is malformed or names the wrong kind of instruction, or the frame is
+            lost. Then it names the instruction, and the option that may settle it.
     """
     isa, code = architecture(arch), code_bytes(code)
     options = preserved, entries, parent, helper_calls, jumps, outermost

@@ -2,6 +2,10 @@
 
 A block is cut into stretches: its prolog, its epilogs, and the body between them. A stretch does
 not depend on where it lies, so it is translated once per shape, and only the joints per function.
+
+Each instruction that changes the frame starts a row; a change of a rule's `depth` alone does not.
+A phantom prolog has no instructions, so its FDE starts with the whole frame. The code after a
+block's epilog gets the body's row back by `restore_state`, and a rule does where that is shorter.
 """
 
 from jitunwind._cache import SizedCache

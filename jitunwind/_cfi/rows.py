@@ -1,4 +1,9 @@
-"""A rule as a row of DWARF's table, and the instructions that turn one row into the next."""
+"""A rule as a row of DWARF's table, and the instructions that turn one row into the next.
+
+A function's own rule gives every register that it lists. Unwind codes give only the callee-saved
+ones, with q8-q15 as d8-d15. A save whose code follows the frame pointer's counts from sp, as on
+Windows, so it takes an expression, and sp must stay put in the body.
+"""
 
 from dataclasses import dataclass
 from functools import cache, lru_cache

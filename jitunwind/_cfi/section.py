@@ -1,4 +1,7 @@
-"""Lays out `.eh_frame`: each CIE before its first FDE, and a zero word at the end."""
+"""Lays out `.eh_frame`: each CIE before its first FDE, and a zero word at the end.
+
+All functions share one CIE, except that those which sign with key B share a second.
+"""
 
 from collections.abc import Iterable
 from functools import lru_cache

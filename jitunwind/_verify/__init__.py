@@ -23,10 +23,27 @@ Checker = Callable[[list[int]], Iterable[Outcome]]
 def verify(
     code: bytes, blocks: Iterable[Block] | Rules, *, helper_calls: Mapping[int, int] | None = None
 ) -> Report:
-    """Check a function's blocks or `Rules` against its code. Offsets count from the code's start.
+    """Checks, without an emulator, that blocks or rules recover the caller at every instruction.
 
-    `helper_calls` maps the offset of a call to how far its callee moves sp: negative allocates.
-    Rules are checked with the options that they were made with.
+    Rules are checked with the options that they were made with, and under the assumptions of
+    `analyze`, so not for whether the function returns as it was called. With rules, a call may be
+    the last instruction, and a wrong `key` or `depth` is wrong. A preserved register that is said
+    to be gone is unknown, and so is one that is listed but not preserved.
+
+    Args:
+        code: The function's bytes, from which all offsets count.
+        blocks: Its blocks, from any producer, or its `Rules`. A cold part is proved only together
+            with its function: put its code behind the hot part's, and its blocks too, each moved
+            there by `Block.shifted`.
+        helper_calls: Maps the offset of a call to how far its callee moves sp. Negative allocates.
+            For rules, it adds to their own.
+
+    Returns:
+        A report, which is true only if the function is proved. A block that does not decode, or a
+        wrong length, is a finding and no error.
+
+    Raises:
+        UnwindError: There is no block, or an argument is of the wrong kind.
     """
     if isinstance(blocks, Rules):
         premises = blocks._premises

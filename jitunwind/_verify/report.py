@@ -15,9 +15,16 @@ _MAX_FINDINGS = 20  # of each verdict, in one entry
 class Finding:
     """One place that is wrong, or that could not be checked.
 
-    `message` says it all. For a wrong rule, `expected` is where the caller's value really is before
-    `instruction` runs, and `found` is where the table says that it is. Unless it `affects_call`, it
-    harms only a profiler, a debugger or a signal that stops there, and no exception.
+    Attributes:
+        verdict: `"wrong"` or `"unknown"`, as for a `Report`.
+        offset: The first pc at which unwinding fails, so the instruction at fault is usually the
+            one before it.
+        message: The whole finding in words.
+        instruction: The one at that pc, or `None`.
+        expected: Where the caller's value really is, or `None` if no one value is at fault.
+        found: Where the blocks or rules say that it is, or `None` likewise.
+        affects_call: `False` if the finding harms no exception and no backtrace from a call, but
+            only a profiler, a debugger or a signal that stops there.
     """
 
     verdict: Verdict
@@ -34,9 +41,20 @@ class Finding:
 
 @dataclass(frozen=True, slots=True)
 class Report:
-    """The verdict is that of the first finding: wrong ones come first. With none, it is proved.
+    """What `verify` says of a function. It is true in an `if` only when proved, and prints in full.
 
-    `unreached` lists the offsets that no known path leads to, and that are not known to be data.
+    Attributes:
+        verdict: One of these:
+
+            - `"proved"`: unwinding is right at every instruction, and there are no findings.
+            - `"wrong"`: on some path, unwinding is certain to give a wrong caller, or the function
+              does not return as it was called.
+            - `"unknown"`: there is neither a proof nor such a path. A finding says what is missing.
+
+        findings: The wrong ones and then the unknown ones, each by offset. A block has at most 20
+            of each.
+        unreached: The ranges of offsets that no known path leads to, and that are neither padding
+            nor known to be data. If one holds a second entry point, `"proved"` does not cover it.
     """
 
     verdict: Verdict
