@@ -80,7 +80,14 @@ def skip_fields(app, what, name, member, skip, options):
     return (inspect.getdoc(member) or "").startswith("Alias for field number") or None
 
 
+def hide_constructors(app, what, name, member, options, signature, result):
+    """Users get these objects from the library, and never make one."""
+    if name.rpartition(".")[2] in ("Emitter", "FrameLayout", "Registration", "UnwindFragmentInfo"):
+        return "", None
+
+
 def setup(app):
     app.connect("source-read", extend_page)
     app.connect("doctree-read", unlink_folders)
     app.connect("autodoc-skip-member", skip_fields)
+    app.connect("autodoc-process-signature", hide_constructors)

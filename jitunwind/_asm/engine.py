@@ -1,7 +1,9 @@
 """The only module that touches keystone, with a precaution for each of its traps.
 
-Keystone can misread a number, drop a statement or kill the process, depending on its input. So it
-gets one instruction at a time, with no label, directive or comment, and all numbers in hex.
+Keystone's default number base is uninitialised memory, so in some states of the process it reads
+`#32` as `#0x32`. It drops some statements without an error, and exits the process on others. So it
+gets one instruction at a time, with every number in hex, and the size of its output is checked.
+Labels, directives, comments, expressions and displacements never reach it.
 """
 
 import importlib

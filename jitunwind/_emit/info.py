@@ -22,7 +22,7 @@ class UnwindInfo:
 
     The function starts where its emitter is now, and ends at `close`. The prolog ends with its last
     code. A call that raises `UnwindError` leaves the object as it was. This is CoreCLR's
-    `UnwindInfo` with `InitUnwindInfo`, and each method names its counterpart there. What CoreCLR
+    `UnwindInfo` with `InitUnwindInfo`, and a method names its counterpart there. What CoreCLR
     passes to its two callbacks is returned by `reserve` and `allocate`.
 
     `copy.copy` gives an object that goes on by itself over the same emitter. `copy.deepcopy` and

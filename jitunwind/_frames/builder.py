@@ -141,13 +141,12 @@ def build_frame(
     and x16 or r12. What the body allocates, the body must probe.
 
     A function gets a packed word if it is under 8 KiB (4 KiB on Thumb-2), has no handler, ends in
-    its only epilog, and has such a frame:
+    its only epilog, and has such a frame. A run of registers may be empty, and padding counts.
 
-    - On ARM64, a run of registers from x19, but not x19 and lr alone; no float register, or two or
-      more in a run from d8; at most 4,080 bytes below these; and `pac` or x29 only with a frame
-      pointer.
-    - On Thumb-2, either a run from r4 or a run from d8 up to d14 at most; at most 4,044 bytes below
-      it; no `alloca`; and no tail call if lr is saved. In both lists, a run may be empty.
+    - On ARM64: a run from x19, but not x19 and lr alone; a run from d8, but not d8 alone; at most
+      4,080 bytes below these; and `pac` or x29 only with a frame pointer.
+    - On Thumb-2: either a run from r4, or a run from d8 that stops before d15; at most 4,044 bytes
+      below it; no `alloca`; and no tail call if lr is saved.
 
     Args:
         arch: "arm64" or "arm".
