@@ -19,7 +19,13 @@ def module_of(line):
 
 
 MODULES = sorted({module_of(line) for line in PINNED})
-DESCRIBED = ["jitunwind.arm", "jitunwind.arm64", "jitunwind.asm"]
+DESCRIBED = [
+    "jitunwind.arm",
+    "jitunwind.arm64",
+    "jitunwind.asm",
+    "jitunwind.dwarf",
+    "jitunwind.host",
+]
 
 
 @cache
