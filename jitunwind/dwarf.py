@@ -114,6 +114,18 @@ def eh_frame(
     That is wrong only for a thread that is interrupted past the first instruction of an epilog
     whose condition fails. `walk` is right there too.
 
+    A frame is refused in these cases:
+
+    - It has a reserved code, or a custom one such as `machine_frame`, which stands for a
+      structure of Windows' own.
+    - The caller or a callee-saved register is found by the SVE vector length, which not
+      every unwinder knows. SVE locals below x29 are fine if `mov sp, x29` leaves them.
+    - It signs with both keys, while an FDE can name only one.
+    - Its blocks sign the return address after sp has moved, while DWARF unwinders
+      authenticate it with the caller's sp.
+    - A rule keeps a d register in a lower one of d8-d14, where a catch under libgcc would
+      lose it.
+
     Args:
         blocks: The rules or the blocks of one function or cold part. Or a `FunctionTable`, or any
             of its entries in any order. An empty table gives only the terminator.
@@ -125,18 +137,8 @@ def eh_frame(
             One that it leaves out has a null LSDA.
 
     Raises:
-        UnwindError: Blocks are malformed, misaligned or overlap, `lsda` lacks a personality or
-            names no function's start, or a frame is one of these:
-
-            - It has a reserved code, or a custom one such as `machine_frame`, which stands for a
-              structure of Windows' own.
-            - The caller or a callee-saved register is found by the SVE vector length, which not
-              every unwinder knows. SVE locals below x29 are fine if `mov sp, x29` leaves them.
-            - It signs with both keys, while an FDE can name only one.
-            - Its blocks sign the return address after sp has moved, while DWARF unwinders
-              authenticate it with the caller's sp.
-            - A rule keeps a d register in a lower one of d8-d14, where a catch under libgcc would
-              lose it.
+        UnwindError: A frame is refused as listed above, blocks are malformed, misaligned or
+            overlap, or `lsda` lacks a personality or names no function's start.
     """
     runs = _runs(blocks, address)
     lsdas = {} if lsda is None else _lsdas(lsda, [run[0] for run in runs])

@@ -105,6 +105,18 @@ def walk(
     the prolog's length, yet counts it when it skips the codes that have not run. The walk skips the
     same codes, and refuses the frame wherever the custom code is among those left.
 
+    The walk fails, after yielding the good frames, if:
+
+    - a return address is in the arena, but in no function;
+    - the pc is misaligned, or inside an instruction of a prolog or epilog;
+    - sp would leave the address space, or be misaligned (a call needs 16, or 4 on Thumb-2);
+    - sp would go down, even to another stack, unless a rule counts back from sp, as in a
+      callee that has freed its arguments;
+    - the same pc comes up again, and sp has not grown;
+    - `read_memory` raises, or returns `None` or the wrong length;
+    - a register or the vector length is needed, and not known;
+    - the frame has `trap_frame`, `ec_context` or a reserved code, such as Thumb's `ee`.
+
     Args:
         table: The functions of the arena.
         registers: Unsigned values by name. It needs `pc` and `sp`, and whatever else the frames
@@ -119,17 +131,7 @@ def walk(
             above are stripped from a signed return address, which is not authenticated.
 
     Raises:
-        UnwindError: At once for a bad argument, and after the good frames if:
-
-            - a return address is in the arena, but in no function;
-            - the pc is misaligned, or inside an instruction of a prolog or epilog;
-            - sp would leave the address space, or be misaligned (a call needs 16, or 4 on Thumb-2);
-            - sp would go down, even to another stack, unless a rule counts back from sp, as in a
-              callee that has freed its arguments;
-            - the same pc comes up again, and sp has not grown;
-            - `read_memory` raises, or returns `None` or the wrong length;
-            - a register or the vector length is needed, and not known;
-            - the frame has `trap_frame`, `ec_context` or a reserved code, such as Thumb's `ee`.
+        UnwindError: An argument is bad, which is raised at once, or the walk fails as listed above.
     """
     if not isinstance(table, FunctionTable):
         raise UnwindError(f"a walk needs a FunctionTable, not {type(table).__name__}")

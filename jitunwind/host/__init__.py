@@ -129,6 +129,18 @@ def register(
     handler's RVA counts from the arena, so reach one that lies elsewhere through a jump inside it.
     ARM64 Linux and macOS take a `dwarf.eh_frame` for each function.
 
+    It fails in these cases:
+
+    - The table is for another architecture than the interpreter's, or its arena overlaps
+      a registered one.
+    - An option other than `xdata_room` is for another system.
+    - The system is 32-bit Linux, whose unwinder reads only the `.ARM.exidx` of loaded
+      files, or its unwinder cannot be told.
+    - The system's format cannot say a frame. See `FunctionTable.pdata` and `eh_frame`.
+    - The room is too small or not writable, or Windows reports a failure.
+    - A profiler's file cannot be written.
+    - A line or column for a debugger or profiler is no integer from 0 to 2**31 - 1.
+
     Args:
         table: Its functions are registered now, and later changes by `Registration.update`.
         xdata_room: For Windows, and ignored elsewhere. How many bytes of committed, writable memory
@@ -149,17 +161,7 @@ def register(
         The registration, which stays in force even if it is dropped.
 
     Raises:
-        UnwindError: In any of these cases:
-
-            - The table is for another architecture than the interpreter's, or its arena overlaps
-              a registered one.
-            - An option other than `xdata_room` is for another system.
-            - The system is 32-bit Linux, whose unwinder reads only the `.ARM.exidx` of loaded
-              files, or its unwinder cannot be told.
-            - The system's format cannot say a frame. See `FunctionTable.pdata` and `eh_frame`.
-            - The room is too small or not writable, or Windows reports a failure.
-            - A profiler's file cannot be written.
-            - A line or column for a debugger or profiler is no integer from 0 to 2**31 - 1.
+        UnwindError: In the cases listed above.
     """
     if not isinstance(table, FunctionTable):
         raise UnwindError(f"register needs a FunctionTable, not {type(table).__name__}")
