@@ -19,7 +19,7 @@ from jitunwind._rules import LEAF, Rule, Rules
 from jitunwind._rules.premises import Premises
 from jitunwind._verify.report import Finding, Report, doubted, first_few, mismatch_at, report_of
 
-_ADVICE = re.compile(r"; [^)]*")  # what a refusal says about the options of `analyze`
+_ADVICE = re.compile(r"(; | \(offset ).*")  # what a refusal says about the options of `analyze`
 
 
 def verify_rules(code: bytes, rules: Rules, premises: Premises) -> Report:
@@ -55,6 +55,9 @@ def verify_function(
     is_continued = not is_called and _fault(entry_state(program.arch), first)
     state = entered_under(program.arch, first if is_continued else LEAF)
     report = _Check({start: state}, rules, calls_only, is_told=False).report(setting)
+    if "call" not in flows:
+        unharmed = (replace(each, affects_call=False) for each in report.findings)
+        report = report_of(unharmed, report.unreached)
     if is_continued and report:
         cause = "this code starts inside a frame, and what leads to it is not checked"
         return report_of([Finding("unknown", 0, cause)])
@@ -146,6 +149,11 @@ class _Check:
     def _call_fault(self, walk: Paths, pc: int, state: State) -> Mismatch | None:
         program, rule = walk.setting.program, self._rule(pc)
         last = pc + program.instruction_at(pc).size - program.arch.unit  # what unwinders look up
+        if not self.is_told:  # that it saves a scratch register does not mean that its callee does
+            extra = program.arch.preserved - self.rules._arch.preserved
+            state = state.changed(
+                {each: None for each in extra if state.facts.get(each) != (each,)}
+            )
         fault = _fault(state, rule) or _fault(state, self._rule(last))
         if fault and isinstance(rule.saved.get(fault.register), str):
             # Hand-written code may know which scratch registers its callee leaves alone.
