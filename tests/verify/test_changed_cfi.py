@@ -15,13 +15,15 @@ from tests.support.cfi_changes import Cfi, changes, harm
 from tests.support.effort import THOROUGH
 from tests.support.emulate import CALLEE_SAVED, CODE
 
-SEEDS, CHANGES = (range(1000), 20) if THOROUGH else (range(12), 10)
+# The largest functions would take most of the time.
+SEEDS, CHANGES, MAX_SIZE = (range(500), 20, 480) if THOROUGH else (range(30), 12, 200)
 
 
 def functions(arch):
     """Those with a caller, whose callees keep whatever they keep themselves."""
     for each in (program(arch, seed) for seed in SEEDS):
-        if not each.outermost and {*(each.preserved or ())} <= {*CALLEE_SAVED[arch]}:
+        is_kept = {*(each.preserved or ())} <= {*CALLEE_SAVED[arch]}
+        if is_kept and not each.outermost and len(each.parts[0]) <= MAX_SIZE:
             yield each
 
 
