@@ -1,6 +1,7 @@
 """The control-flow walker: runs code along every path, until no state changes any more."""
 
 from heapq import heappop, heappush
+from itertools import accumulate
 from sys import maxsize
 
 from jitunwind._analysis.machine import execute_quickly
@@ -61,8 +62,10 @@ class Walk(Paths):
             try:
                 self._run(transfers, start, end, origin, code)
             except NeedsConstantsError as error:
-                places = range(error.args[0], start - 1, -setting.program.arch.unit)
-                start = next(pc for pc in places if pc in self.joins)
+                # A join inside a Thumb instruction lies on another path than this.
+                run = code[start - origin : error.args[0] - origin]
+                sizes = map(len, setting.program.arch.each_instruction(run))
+                start = max(pc for pc in accumulate(sizes, initial=start) if pc in self.joins)
                 self._precise[start] = error.args[0]
                 heappush(pending, start)
 

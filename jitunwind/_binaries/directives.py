@@ -41,9 +41,9 @@ _RELOCATIONS = {
     },
     THUMB: {r"(b|bl|blx)(\.w)? ": "BRANCH24T", r"b..\.w ": "BRANCH20T"},
 }
-# The advice at the end of a refusal is for callers of `infer` and `analyze`.
 _ADVICE = re.compile(
-    r"(; |, or )[^;]*?`(entries|jumps|outermost|parent|preserved)\b[^)]*|: state how far with .*"
+    r"(; |, or )[^;]*?`(entries|helper_calls|jumps|outermost|parent|preserved)\b[^)]*"
+    r"|: state how far with .*"
 )
 _PLAIN_NAME = re.compile(r"[A-Za-z_.$][\w.$]*", re.ASCII)
 _SPLIT_SIZES = range(4081, 8177)  # which packed data allocates with two instructions
@@ -71,8 +71,13 @@ def directives(binary: Binary, start: int, end: int | None = None) -> list[Line]
         else:
             found = _seh(program, start, code, premises, _name(binary, start))
     except UnwindError as error:
-        raise UnwindError(_ADVICE.sub("", error.cause), offset=error.offset) from None
+        raise UnwindError(without_advice(error.cause), offset=error.offset) from None
     return list(_lines(program, start, end, found))
+
+
+def without_advice(refusal: str) -> str:
+    """The options that it names are for callers of `analyze`, and a binary can give none."""
+    return _ADVICE.sub("", refusal)
 
 
 def listing(lines: list[Line]) -> Iterator[str]:

@@ -1,9 +1,11 @@
 """Runs the verifier over the entries of one binary, be they blocks, FDEs or missing."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from jitunwind._binaries.binary import Binary, UnwindEntry
+from jitunwind._binaries.directives import without_advice
 from jitunwind._binaries.missing import missing_entries
 from jitunwind._cli import workers
 from jitunwind._rules.premises import Premises
@@ -77,10 +79,12 @@ def _check_fde(binary: Binary, entries: list[UnwindEntry], calls_only: bool, ind
     # A compiler names the part that it splits off a function after that function.
     is_cold_part = ".cold" in (entry.name or "")
     is_called = entry.start in binary.functions or entry.start in binary.exported
-    return verify_function(
+    report = verify_function(
         binary.program,
         entry.start,
         rules,
         is_called=is_called and not is_cold_part,
         calls_only=calls_only,
     )
+    findings = (replace(each, message=without_advice(each.message)) for each in report.findings)
+    return report if binary.format == "JSON" else replace(report, findings=tuple(findings))

@@ -148,6 +148,14 @@ def test_cfi_that_no_rule_can_say_is_unknown_and_not_bad(run, verdicts):
     assert (result.status, "not read: " in result.output) == (0, True)
 
 
+def test_no_option_of_the_library_is_advised(verdicts):
+    lost = elf.frames("f").replace("mov x19, x0", "add sp, sp, x5")
+    report = verdicts(elf.assembled(lost))
+    (entry,) = report["wrong"] + report["unknown"]
+    messages = [finding["message"] for finding in entry["findings"]]
+    assert "`add sp, sp, x5` moves sp by an unknown amount" in messages
+
+
 def test_dump_agrees_with_the_directives(run):
     source = TWO.replace(".cfi_startproc", ".cfi_startproc\n.cfi_personality 0x1b, routine")
     data = elf.assembled(f"{source}\nroutine: ret")

@@ -396,3 +396,10 @@ def test_generated_functions_are_proved_whole_and_in_pieces(arch):
         for options in ({}, {"layout": "coreclr", "cold_at": cut, "max_fragment": 24}):
             blocks = [b.shifted(at - b.start) for at, b in replay(function, **options)]
             assert ju.verify(function.code, blocks).findings == (), (function, options)
+
+
+def test_a_branch_into_the_middle_of_a_thumb_instruction():
+    """`blo` goes back to the second half of a `movw`, which overwrites r4."""
+    code = bytes.fromhex("06d0 7047 1576 40f20804 17a1 fcd3 f8d0")
+    frameless = 1 | len(code) // 2 << 2 | 0xF << 16 | 1 << 13
+    assert not ju.verify(code, [ju.Block("arm", 0, len(code), packed=frameless)])
