@@ -24,6 +24,7 @@ DESCRIBED = [
     "jitunwind.arm64",
     "jitunwind.asm",
     "jitunwind.dwarf",
+    "jitunwind.gcinfo",
     "jitunwind.host",
 ]
 

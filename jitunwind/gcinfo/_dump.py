@@ -20,7 +20,21 @@ class Line(NamedTuple):
 
 
 class GcDump:
-    """Prints blobs. Each method takes a blob from its start, and ignores what follows it."""
+    """Prints a blob's header, its table or the slots live at an offset, like CoreCLR's `GCDump`.
+
+    Each method takes `data` that starts with a blob, and ignores what follows it. It raises
+    `UnwindError` if the part that it reads is refused, as by `GcInfo.decode`.
+
+    Args:
+        version: The version of the blobs, from 2 to 5.
+        max_bytes: How many of the bytes that encode a line are shown before it, up to 65,535. With
+            0 the column is dropped. Items are not aligned to bytes, so neighbours share some.
+        code_offsets: Whether lines show their code offset.
+        output: Is called with each line, without a newline.
+
+    Raises:
+        UnwindError: `version` or `max_bytes` is out of range, or `output` cannot be called.
+    """
 
     def __init__(
         self,
@@ -30,9 +44,6 @@ class GcDump:
         code_offsets: bool = True,
         output: Callable[[str], object] = print,
     ) -> None:
-        """A line starts with up to `max_bytes` of the bytes that encode it, or with none for 0,
-        and then with its code offset. `output` is called with each line, without a newline.
-        """
         if not callable(output):
             raise UnwindError(f"output must be a function of one line, not {output!r}")
         self._version = version_of(version)
@@ -40,19 +51,35 @@ class GcDump:
         self._code_offsets, self._output = code_offsets, output
 
     def header(self, data: bytes | bytearray | memoryview) -> int:
-        """Prints the header, and returns its size. That includes a byte shared with the table."""
+        """Prints the header of the blob in `data`, without the fields that have their default.
+
+        Returns:
+            The header's size in bytes, with the byte that it may share with the table.
+        """
         decoder = Decoder(data, self._version)
         self._print(decoder, header_lines(decoder))
         return decoder.header_size
 
     def table(self, data: bytes | bytearray | memoryview) -> int:
-        """Prints the rest, and returns its size. The two sizes add up to the blob's."""
+        """Prints the interruptible spans, the slots and their liveness, for the blob in `data`.
+
+        In a span, a slot becomes live at `+` and dies at `-`. Every safepoint names all its live
+        tracked slots, so a small blob can make gigabytes of text. To stop that on untrusted input,
+        raise from your `output`.
+
+        Returns:
+            The size in bytes of what follows the header. The two sizes add up to the blob's.
+        """
         decoder = Decoder(data, self._version)
         self._print(decoder, table_lines(decoder, decoder.table()))
         return decoder.bits.size - decoder.header_size
 
     def frame(self, data: bytes | bytearray | memoryview, offset: int) -> None:
-        """Prints the slots that are live at an offset. An unsafe offset is an error."""
+        """Prints the slots of the blob in `data` that are live at `offset`.
+
+        Raises:
+            UnwindError: The offset is not safe.
+        """
         decoder = Decoder(data, self._version)
         table = decoder.table()
         live = table.live_at(offset)

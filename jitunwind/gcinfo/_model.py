@@ -32,10 +32,18 @@ def number(value: Any, name: str, allowed: range, multiple_of: int = 1) -> int:
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Slot:
-    """A place that can hold a reference: `Slot("x19")`, or a word such as `Slot("sp", 16)`.
+    """A place that can hold a reference: a register, or a word on the stack.
 
-    A stack offset counts from "sp", "caller_sp" or "frame", which is the header's frame register.
-    An `interior` reference may point into its object. A `pinned` one keeps its object from moving.
+    Slots are immutable and hashable, and equal if all their fields are. `str` gives the form that
+    `GcDump` prints. A value that is not allowed below raises `UnwindError`.
+
+    Attributes:
+        base: Without an `offset`, the register: `"x0"` to `"x30"`, except x18, which belongs to the
+            platform. With one, what it counts from: `"sp"`, `"caller_sp"`, or `"frame"` for the
+            header's `frame_register`.
+        offset: The word's signed distance from `base` in bytes, a multiple of 8 that fits 32 bits.
+        interior: Whether the reference may point into its object.
+        pinned: Whether the object must not move.
     """
 
     base: str
@@ -83,25 +91,49 @@ def table_order(slot: Slot) -> tuple[bool, int, int, str]:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Header:
-    """What a runtime is told about a frame besides its references. Sizes are in bytes.
+    """What a runtime is told about a frame besides its references.
 
-    Roots depend on `frame_register` and `outgoing_area`. The rest is carried for CoreCLR.
+    Roots depend only on `frame_register` and `outgoing_area`. The rest is stored as given, for
+    CoreCLR, and `GcInfo.encode` says which versions can hold it. Sizes and stack offsets count
+    bytes, and fit 32 bits. A stack offset is a signed multiple of 8, or `None` if the frame has no
+    such slot. A value or combination that is not allowed below raises `UnwindError`.
+
+    Attributes:
+        frame_register: What `"frame"` slots count from: `"sp"`, or any x register but x18.
+        outgoing_area: How many bytes at sp belong to the callee during a call. A multiple of 8.
+        varargs: Whether the method takes a variable number of arguments.
+        tail_calls: Whether the method makes tail calls.
+        returns: The references that the method returns, as slots for x0, x1 or both, in that order
+            and not pinned. It is empty if there are none, and `None` if they are not stated.
+        prolog_size: A positive multiple of 4. It is given exactly if there is a `gs_cookie`,
+            `security_object` or `generics_context`.
+        epilog_size: A multiple of 4. It is given exactly if there is a `gs_cookie`.
+        security_object: The stack offset of the security object.
+        gs_cookie: The stack offset of the cookie that detects buffer overruns.
+        psp: The stack offset of the previous stack pointer, by which funclets find their parent.
+        generics_context: The stack offset of the generics context. CoreCLR counts it from the
+            caller's sp before version 4, and from sp or the frame register since.
+        reverse_pinvoke: The stack offset of the record of a call from native code.
+        generics_kind: `"type"`, `"method"` or `"this"`. It is given exactly if there is a
+            `generics_context`.
+        edit_and_continue: The sizes of the area that Edit and Continue preserves and of the fixed
+            frame, or `None`.
     """
 
     frame_register: str | None = None
-    outgoing_area: int = 0  # at sp, for arguments; a callee owns it during a call
+    outgoing_area: int = 0
     varargs: bool = False
     tail_calls: bool = False
-    returns: tuple[Slot, ...] | None = None  # the references in x0 and x1; None if not stated
+    returns: tuple[Slot, ...] | None = None
     prolog_size: int | None = None
     epilog_size: int | None = None
-    security_object: int | None = None  # this and the next four are stack offsets
+    security_object: int | None = None
     gs_cookie: int | None = None
     psp: int | None = None
     generics_context: int | None = None
     reverse_pinvoke: int | None = None
-    generics_kind: str | None = None  # "type", "method" or "this"
-    edit_and_continue: tuple[int, int] | None = None  # the preserved area and the fixed frame
+    generics_kind: str | None = None
+    edit_and_continue: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         if self.frame_register is not None:

@@ -15,7 +15,13 @@ _SURVIVE_A_CALL = ARM64.preserved - {ARM64.link}
 class Root:
     """Where to read a live reference, and to write it once its object has moved.
 
-    That is either the word at `address`, or the processor's `register`. The other one is None.
+    `GcInfo.roots` makes these. Exactly one of `address` and `register` is `None`.
+
+    Attributes:
+        slot: The live slot, which says whether the reference is interior or pinned.
+        address: The word that holds the reference: a stack slot, or where a register was saved.
+        register: The processor's register that holds the reference. It differs from the slot's if a
+            callee's rule has moved the value.
     """
 
     slot: Slot
