@@ -21,7 +21,8 @@ _OTHER_FORMATS = {
     (b"PK\3\4",): "a zip archive",
     (b"BC\xc0\xde", b"\xde\xc0\x17\x0b"): "LLVM bitcode",
     (b"DXBC",): "a shader container (`dump` shows its DXIL debug info)",
-    (b"Microsoft C/C++ MSF", b"BSJB"): "a PDB file",
+    (b"Microsoft C/C++ MSF",): "a PDB file (`dump` shows a shader's or Roslyn's debug info)",
+    (b"BSJB",): "a portable PDB file",
 }
 
 

@@ -1,4 +1,4 @@
-"""Print the unwind info in a file, or the debug info of a DXIL shader."""
+"""Print the unwind info in a file, or the debug info of a shader or a PDB."""
 
 import argparse
 import json
@@ -12,7 +12,7 @@ from jitunwind._errors import UnwindError
 from jitunwind._xdata.block import Block
 from jitunwind._xdata.record import Record
 
-_DEBUG_INFO = (b"DXBC", b"BC\xc0\xde")
+_DEBUG_INFO = (b"DXBC", b"BC\xc0\xde", b"Microsoft C/C++ ", b"BSJB")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,10 +36,12 @@ def run(options: argparse.Namespace) -> int:
     data = selection.read(options)
     if options.at is not None:
         return _draw(data, options)
-    if data.startswith(_DEBUG_INFO):
-        from jitunwind._cli import dump_dxil  # slow to import
+    # Roslyn's blob has no magic, but it and its first record both start with their version.
+    is_roslyn_blob = data[:5:4] in (b"\4", b"\4\4")
+    if is_roslyn_blob or data.startswith(_DEBUG_INFO):
+        from jitunwind._cli import dump_debug  # slow to import
 
-        return dump_dxil.run(data, options)
+        return dump_debug.run(data, options)
     file = selection.load(data, options)
     lists = selection.chosen([(binary, binary.entries) for binary in file.binaries], options)
     entries = [(it, entry) for it, kept in zip(file.binaries, lists, strict=True) for entry in kept]

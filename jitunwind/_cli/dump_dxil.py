@@ -1,24 +1,13 @@
 """What `jitunwind dump` prints for a DXIL container."""
 
-import argparse
 import json
 from collections.abc import Iterable, Iterator
+from itertools import count
 
-from jitunwind._cli import console, selection
-from jitunwind._errors import UnwindError
 from jitunwind.debug import Location, dxil
 
 # One long string can be named by any number of nodes.
 _MAX_STRING = 4096
-
-
-def run(data: bytes, options: argparse.Namespace) -> int:
-    with selection.as_a_whole(options):
-        if options.name or options.address or options.gc or options.gc_version:
-            raise UnwindError("--name, --address and --gc do not apply to DXIL")
-        info = dxil.read(data)
-    console.show(as_json(info) if options.json else as_text(info))
-    return 0
 
 
 def _nodes_and_lists(info: dxil.DebugInfo) -> list[dxil.Node]:
@@ -43,8 +32,12 @@ def as_text(info: dxil.DebugInfo) -> Iterator[str]:
     for name, locations in info.locations.items():
         yield ""
         yield f"function {_cut(name)}"
+        yield "  runs  debug  (the index in the shader that runs, and in the debug module)"
+        running = count()
         for index, location in enumerate(locations):
-            yield f"  {index:4}  {_location_text(location) if location else 'no location'}"
+            runs = "-" if index in info.debug_calls[name] else next(running)
+            place = _location_text(location) if location else "no location"
+            yield f"  {runs:>4}  {index:5}  {place}"
 
 
 def _node_text(node: dxil.Node) -> str:
@@ -88,7 +81,9 @@ def as_json(info: dxil.DebugInfo) -> Iterator[str]:
     for index, (name, locations) in enumerate(info.locations.items()):
         yield f'{", " if index else ""}{{"name": {json.dumps(_cut(name))}, "locations": ['
         yield from _json_lines(map(_json, locations))
-        yield "]}"
+        yield '], "stripped_locations": ['
+        yield from _json_lines(map(_json, info.stripped_locations[name]))
+        yield f'], "debug_calls": {sorted(info.debug_calls[name])}}}'
     yield "]}"
 
 

@@ -9,28 +9,47 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from jitunwind._errors import UnwindError
+from jitunwind.debug import _symbols
+from jitunwind.debug._pdb import Pdb
+from jitunwind.debug._reader import Reader, as_bytes
 
 __all__ = [
     "CustomDebugInfo",
     "DynamicLocal",
     "DynamicLocals",
+    "Method",
     "RawRecord",
     "TupleLocal",
     "TupleNames",
+    "read_pdb",
 ]
 
 _VERSION = 4
+_USING_GROUPS, _FORWARD_TO_METHOD, _FORWARD_TO_MODULE, _HOISTED_SCOPES, _STATE_MACHINE = range(5)
 _DYNAMIC_LOCALS, _TUPLE_NAMES = 5, 8
+_KIND_NAMES = (
+    "using groups",
+    "forward to method",
+    "forward to module",
+    "hoisted local scopes",
+    "state machine name",
+    "dynamic locals",
+    "edit-and-continue local slots",
+    "edit-and-continue lambdas",
+    "tuple names",
+    "edit-and-continue states",
+)
 _LAST_KIND_WITHOUT_PAD_COUNT = 5
+_MAX_RECORDS = 0xFF
 _MAX_FLAGS = _NAME_UNITS = 64
 
-_HEADER = struct.Struct("<BBH")  # version, record count, zero
-_RECORD_HEADER = struct.Struct("<BBBBI")  # version, kind, zero, pad count, size with the header
+_HEADER = struct.Struct("<BB2x")  # version, record count
+_RECORD_HEADER = struct.Struct("<BBxBI")  # version, kind, pad count, size with the header
 _COUNT = struct.Struct("<I")
-_DYNAMIC_LOCAL = struct.Struct(f"<{_MAX_FLAGS}sIi{2 * _NAME_UNITS}s")  # flags, count, slot, name
+_DYNAMIC_LOCAL = struct.Struct(f"<{_MAX_FLAGS}sii{2 * _NAME_UNITS}s")  # flags, count, slot, name
 _TUPLE_PLACE = struct.Struct("<iII")  # slot, scope start, scope end
 
 
@@ -50,6 +69,8 @@ class DynamicLocal:
 class DynamicLocals:
     """Kind 5: the locals whose type mentions `dynamic`."""
 
+    kind: ClassVar[int] = _DYNAMIC_LOCALS
+    kind_name: ClassVar[str] = _KIND_NAMES[_DYNAMIC_LOCALS]
     locals: Sequence[DynamicLocal]
 
     def __post_init__(self) -> None:
@@ -74,6 +95,8 @@ class TupleLocal:
 class TupleNames:
     """Kind 8: the locals whose type has tuples with named elements."""
 
+    kind: ClassVar[int] = _TUPLE_NAMES
+    kind_name: ClassVar[str] = _KIND_NAMES[_TUPLE_NAMES]
     locals: Sequence[TupleLocal]
 
     def __post_init__(self) -> None:
@@ -94,6 +117,26 @@ class RawRecord:
             raise UnwindError(f"kind {self.kind} is DynamicLocals or TupleNames, not a RawRecord")
         object.__setattr__(self, "body", bytes(self.body))
 
+    @property
+    def kind_name(self) -> str:
+        return _KIND_NAMES[self.kind] if self.kind in range(len(_KIND_NAMES)) else "unknown"
+
+    @property
+    def value(self) -> Any:
+        """What the body of kinds 0 to 4 says, and None for the others."""
+        reader = Reader(self.body + bytes(-len(self.body) % 4), self.kind_name)
+        if self.kind == _USING_GROUPS:
+            return tuple(reader.number(2) for _ in reader.count(2))
+        if self.kind in (_FORWARD_TO_METHOD, _FORWARD_TO_MODULE):
+            return reader.number()
+        if self.kind == _HOISTED_SCOPES:
+            # The stored end is the last offset inside. A local without a scope has two zeros.
+            stored = ((reader.number(), reader.number()) for _ in reader.count())
+            return tuple((start, end + 1 if start or end else 0) for start, end in stored)
+        if self.kind == _STATE_MACHINE:
+            return _utf16_name(reader.take(reader.left))
+        return None
+
 
 @dataclass(frozen=True, slots=True)
 class CustomDebugInfo:
@@ -106,20 +149,48 @@ class CustomDebugInfo:
 
     @classmethod
     def decode(cls, data: bytes | bytearray | memoryview) -> CustomDebugInfo:
-        if not isinstance(data, bytes | bytearray | memoryview):
-            raise UnwindError(f"expected bytes, not {type(data).__name__}", place="header")
-        reader = _Reader(bytes(data), "header")
-        version, count, zero = reader.unpack(_HEADER)
-        _check_header(version, zero, reader.place)
-        records = tuple(_read_record(reader, index) for index in range(count))
-        reader.finish()
+        """Takes what Roslyn's reader takes, unless records would be lost in silence."""
+        reader = Reader(as_bytes(data, "a blob"), "header")
+        version, count = reader.unpack(_HEADER)
+        if version != _VERSION:
+            raise reader.error(f"the version is {version}, not {_VERSION}")
+        records: list[DynamicLocals | TupleNames | RawRecord] = []
+        while len(records) < count or reader.left >= _RECORD_HEADER.size:
+            if len(records) == _MAX_RECORDS:
+                raise UnwindError(f"over {_MAX_RECORDS} records follow", place="header")
+            records.append(_read_record(reader, len(records)))
         return cls(records)
 
     def encode(self) -> bytes:
         """Raises for a local that the format cannot hold, where Roslyn would leave it out."""
-        _check_range("the record count", len(self.records), 0, 0xFF, "header")
+        _check_range("the record count", len(self.records), 0, _MAX_RECORDS, "header")
         records = (_write_record(each, f"record {i}") for i, each in enumerate(self.records))
-        return _HEADER.pack(_VERSION, len(self.records), 0) + b"".join(records)
+        return _HEADER.pack(_VERSION, len(self.records)) + b"".join(records)
+
+
+@dataclass(frozen=True, slots=True)
+class Method:
+    """A method of a PDB. C# and Visual Basic name its `module` after the type that declares it."""
+
+    token: int
+    module: str
+    name: str
+    blob: bytes | None
+
+    @property
+    def custom_debug_info(self) -> CustomDebugInfo:
+        """Decoded on demand, so that one damaged blob does not hide the other methods."""
+        return CustomDebugInfo(()) if self.blob is None else CustomDebugInfo.decode(self.blob)
+
+
+def read_pdb(data: bytes | bytearray | memoryview) -> tuple[Method, ...]:
+    """The .NET methods of a Windows PDB, in the order of the file."""
+    pdb = Pdb(as_bytes(data, "a PDB"))
+    if methods := tuple(Method(*fields) for fields in _symbols.methods(pdb)):
+        return methods
+    if pdb.take_shader():
+        raise UnwindError("it is the PDB of a shader, which `dxil.read` takes")
+    raise UnwindError("the PDB has no .NET method and no shader; unwind info is in the image")
 
 
 def _keep_as_tuple(owner: object, field: str, *kinds: type) -> None:
@@ -144,7 +215,7 @@ def _write_record(record: DynamicLocals | TupleNames | RawRecord, place: str) ->
     size = _RECORD_HEADER.size + len(body) + padding
     _check_range("the size", size, 0, 0xFFFF_FFFF, place)
     pad_count = padding if kind > _LAST_KIND_WITHOUT_PAD_COUNT else 0
-    return _RECORD_HEADER.pack(_VERSION, kind, 0, pad_count, size) + body + bytes(padding)
+    return _RECORD_HEADER.pack(_VERSION, kind, pad_count, size) + body + bytes(padding)
 
 
 def _counted(items: list[bytes]) -> bytes:
@@ -187,91 +258,40 @@ def _check_range(what: str, value: int, least: int, most: int, place: str) -> No
         raise UnwindError(f"{what} is {value!r}, but must be {least} to {most}", place=place)
 
 
-class _Reader:
-    """Takes bytes from the front, and names its `place` when they run out."""
-
-    def __init__(self, data: bytes, place: str) -> None:
-        self._data = data
-        self._offset = 0
-        self.place = place
-
-    def error(self, cause: str) -> UnwindError:
-        return UnwindError(cause, place=self.place)
-
-    def take(self, size: int) -> bytes:
-        if size > (left := len(self._data) - self._offset):
-            raise self.error(f"it is cut short: {size} more bytes are needed, and {left} are left")
-        self._offset += size
-        return self._data[self._offset - size : self._offset]
-
-    def unpack(self, layout: struct.Struct) -> tuple[Any, ...]:
-        return layout.unpack(self.take(layout.size))
-
-    def count(self) -> range:
-        """Needs no limit: every item takes bytes, so a false count runs into the end."""
-        return range(*self.unpack(_COUNT))
-
-    def utf8_name(self) -> str:
-        end = self._data.find(b"\0", self._offset)
-        if end < 0:
-            raise self.error("a name has no terminator")
-        return self.text(self.take(end + 1 - self._offset)[:-1], "utf-8")
-
-    def text(self, name: bytes, encoding: str) -> str:
-        try:
-            return name.decode(encoding)
-        except UnicodeDecodeError:
-            raise self.error(f"a name is not valid {encoding}") from None
-
-    def finish(self) -> None:
-        if left := len(self._data) - self._offset:
-            raise self.error(f"{left} bytes follow the last item that is counted")
-
-
-def _check_header(version: int, zero: int, place: str) -> None:
-    if version != _VERSION:
-        raise UnwindError(f"the version is {version}, not {_VERSION}", place=place)
-    if zero:
-        raise UnwindError(f"a reserved field is {zero}, not 0", place=place)
-
-
-def _read_record(reader: _Reader, index: int) -> DynamicLocals | TupleNames | RawRecord:
+def _read_record(reader: Reader, index: int) -> DynamicLocals | TupleNames | RawRecord:
     reader.place = f"record {index}"
-    version, kind, zero, pad_count, size = reader.unpack(_RECORD_HEADER)
-    _check_header(version, zero, reader.place)
-    if size < _RECORD_HEADER.size or size % 4:
-        raise reader.error(f"the size is {size}, but must be a multiple of 4 from 8 up")
+    _version, kind, pad_count, size = reader.unpack(_RECORD_HEADER)
+    if size < _RECORD_HEADER.size:
+        raise reader.error(f"the size is {size}, but its header alone has {_RECORD_HEADER.size}")
     padded = reader.take(size - _RECORD_HEADER.size)
-    _check_range("the pad count", pad_count, 0, min(3, len(padded)), reader.place)
-    if not padded.endswith(bytes(pad_count)):
-        raise reader.error("the padding is not zero")
-    body = padded[: len(padded) - pad_count]
-    if kind not in (_DYNAMIC_LOCALS, _TUPLE_NAMES):
-        return RawRecord(kind, body)
-    items = _Reader(body, reader.place)
-    record: DynamicLocals | TupleNames
     if kind == _DYNAMIC_LOCALS:
-        record = DynamicLocals(tuple(_read_dynamic(items) for _ in items.count()))
-    else:
-        record = TupleNames(tuple(_read_tuple(items) for _ in items.count()))
-    items.finish()
-    return record
+        items = Reader(padded, reader.place)
+        return DynamicLocals(tuple(_read_dynamic(items) for _ in items.count()))
+    most = min(3, len(padded))
+    if _LAST_KIND_WITHOUT_PAD_COUNT < kind <= _TUPLE_NAMES:
+        _check_range("the pad count", pad_count, 0, most, reader.place)
+    elif pad_count > most or not padded.endswith(bytes(pad_count)):
+        pad_count = 0  # Roslyn ignores it for these kinds, since old compilers left junk there
+    body = padded[: len(padded) - pad_count]
+    if kind == _TUPLE_NAMES:
+        items = Reader(body, reader.place)
+        return TupleNames(tuple(_read_tuple(items) for _ in items.count()))
+    return RawRecord(kind, body)
 
 
-def _read_dynamic(reader: _Reader) -> DynamicLocal:
+def _read_dynamic(reader: Reader) -> DynamicLocal:
     flags, count, slot, units = reader.unpack(_DYNAMIC_LOCAL)
-    name, terminator, rest = reader.text(units, "utf-16-le").partition("\0")
-    place = f"{reader.place}, dynamic local {name!r}"
-    if not terminator or rest.strip("\0"):
-        raise UnwindError("the name is not followed by zeros", place=place)
-    _check_range("the flag count", count, 1, _MAX_FLAGS, place)
-    _check_range("the slot", slot, 0, (1 << 31) - 1, place)
-    if max(flags) > 1 or any(flags[count:]):
-        raise UnwindError("a flag is neither 0 nor 1, or is set beyond the count", place=place)
-    return DynamicLocal(name, slot, tuple(map(bool, flags[:count])))
+    if count < 0:
+        raise reader.error(f"the flag count is {count}")
+    return DynamicLocal(_utf16_name(units), slot, tuple(map(bool, flags[:count])))
 
 
-def _read_tuple(reader: _Reader) -> TupleLocal:
+def _read_tuple(reader: Reader) -> TupleLocal:
     element_names = tuple(reader.utf8_name() or None for _ in reader.count())
     slot, scope_start, scope_end = reader.unpack(_TUPLE_PLACE)
     return TupleLocal(reader.utf8_name(), slot, element_names, scope_start, scope_end)
+
+
+def _utf16_name(units: bytes) -> str:
+    """A name that fills its room has no terminator."""
+    return units.decode("utf-16-le", "surrogatepass").partition("\0")[0]

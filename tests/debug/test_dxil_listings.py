@@ -46,11 +46,15 @@ class Listing:
     def fields(self, number):
         return dict(item.split(": ", 1) for item in items(self.entries[number][2]))
 
-    def functions(self):
-        """The `!dbg` of each instruction. A switch takes several lines."""
+    def bodies(self):
+        """The line of each instruction. A switch takes several."""
         for name, body in re.findall(r"^define .*?@(\S+?)\(.*?\n(.*?)^}", self.text, re.M | re.S):
-            lines = re.findall(r"^  \S.*", re.sub(r"\[\n[^\]]*\]", "", body), re.M)
-            yield unquoted(name), [(re.findall(r"!dbg (!\d+)", x) or [None])[0] for x in lines]
+            yield unquoted(name), re.findall(r"^  \S.*", re.sub(r"\[\n[^\]]*\]", "", body), re.M)
+
+    def functions(self):
+        """The `!dbg` of each instruction."""
+        for name, lines in self.bodies():
+            yield name, [(re.findall(r"!dbg (!\d+)", x) or [None])[0] for x in lines]
 
     def compare(self, text, ours):
         if text in self.entries:
@@ -127,6 +131,31 @@ def test_nodes_and_locations_equal_the_listing(name):
             listing.find(number, info.nodes)
     paired = [node for node in listing.paired.values() if node.kind != "MDTuple"]
     assert sorted(paired, key=lambda node: node.id) == list(info.nodes)
+
+
+@pytest.mark.parametrize("name", SHADERS)
+def test_debug_calls_are_those_of_the_listing(name):
+    info = dxil.read((SAMPLES / f"{name}.dxil").read_bytes())
+    listing = Listing((SAMPLES / f"{name}.listing.txt").read_text(encoding="utf-8"))
+    for function, lines in listing.bodies():
+        calls = {index for index, line in enumerate(lines) if "call void @llvm.dbg." in line}
+        assert info.debug_calls[function] == calls
+        kept = [it for index, it in enumerate(info.locations[function]) if index not in calls]
+        assert list(info.stripped_locations[function]) == kept
+
+
+@pytest.mark.parametrize("file", [*(f"{name}.dxil" for name in SHADERS), "pdb/sep.pdb"])
+def test_the_shader_that_runs_is_the_debug_module_without_those_calls(file):
+    def instructions(data):
+        (module,) = read_blocks(find_bitcode(data))
+        bodies = [block.records for block in module.blocks if block.id == 12]
+        return [[it.code for it in body if it.code not in (1, 33, 35)] for body in bodies]
+
+    data = (SAMPLES / file).read_bytes()
+    shader = (SAMPLES / file).with_suffix(".dxil").read_bytes().replace(b"ILDB", b"none")
+    functions = zip(instructions(data), dxil.read(data).debug_calls.values(), strict=True)
+    kept = [[it for i, it in enumerate(codes) if i not in calls] for codes, calls in functions]
+    assert kept == instructions(shader) != instructions(data)
 
 
 @pytest.mark.parametrize("name", SHADERS)

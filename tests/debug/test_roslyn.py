@@ -99,6 +99,8 @@ def test_records_keep_what_they_were_given():
 
 def test_the_record_count_is_one_byte():
     assert CustomDebugInfo([RawRecord(1, b"")] * 255).encode()[1] == 255
+    with pytest.raises(ju.UnwindError, match="over 255 records"):
+        CustomDebugInfo.decode(b"\4\0\0\0" + bytes.fromhex("04010000 08000000") * 256)
     with pytest.raises(ju.UnwindError, match="record count is 256"):
         CustomDebugInfo([RawRecord(1, b"")] * 256).encode()
 
@@ -107,22 +109,90 @@ def test_the_record_count_is_one_byte():
     ("offset", "byte", "message"),
     [
         (0x00, 3, "header: the version is 3"),
-        (0x01, 3, "36 bytes follow"),
-        (0x06, 1, "record 0: a reserved field"),
-        (0x07, 4, "pad count is 4"),
+        (0x01, 5, "record 4: it is cut short"),
         (0x08, 4, "size is 4"),
         (0x2F, 0xFF, "record 2: it is cut short"),
-        (0x30, 2, "neither 0 nor 1"),
-        (0x70, 65, "flag count is 65"),
-        (0x7C, 1, "not followed by zeros"),
-        (0x108, 0xFF, "not valid utf-8"),
+        (0x73, 0x80, "flag count is -"),
+        (0xFB, 4, "pad count is 4"),
         (0x118, 1, "no terminator"),
-        (0x11B, 1, "padding is not zero"),
     ],
 )
 def test_damage_is_named(offset, byte, message):
     with pytest.raises(ju.UnwindError, match=message):
-        CustomDebugInfo.decode(SAMPLE[:offset] + bytes([byte]) + SAMPLE[offset + 1 :])
+        decode_with(offset, byte)
+
+
+def decode_with(offset, byte):
+    return CustomDebugInfo.decode(SAMPLE[:offset] + bytes([byte]) + SAMPLE[offset + 1 :])
+
+
+@pytest.mark.parametrize(
+    ("offset", "byte"),
+    [
+        (1, 3),
+        (2, 9),
+        (4, 3),
+        (6, 1),
+        (7, 0xFF),
+        (0x27, 3),
+        (0x31, 2),
+        (0x32, 1),
+        (0x7C, 1),
+        (0x11B, 1),
+    ],
+)
+def test_what_roslyn_does_not_look_at_changes_nothing(offset, byte):
+    assert decode_with(offset, byte) == CustomDebugInfo.decode(SAMPLE + bytes(7))
+
+
+@pytest.mark.parametrize(
+    ("offset", "byte", "local"),
+    [
+        (0x70, 0, DynamicLocal("d", 3, ())),
+        (0x70, 65, DynamicLocal("d", 3, [False, True] + [False] * 62)),
+        (0x77, 0x80, DynamicLocal("d", 3 - 2**31, (False, True))),
+        (0x79, 0xD8, DynamicLocal("\ud864", 3, (False, True))),
+    ],
+)
+def test_odd_dynamic_locals_are_read_as_roslyn_reads_them(offset, byte, local):
+    assert decode_with(offset, byte).records[2].locals == (local,)
+
+
+@pytest.mark.parametrize("kind", [0, 4, 9, 255])
+def test_a_false_pad_count_is_ignored_for_most_kinds(kind):
+    for count in (1, 4):
+        blob = bytes.fromhex(f"04010000 04{kind:02x}00{count:02x} 0c000000 00000007")
+        assert CustomDebugInfo.decode(blob).records == (RawRecord(kind, b"\0\0\0\7"),)
+
+
+def test_the_blob_of_an_old_compiler():
+    (record,) = CustomDebugInfo.decode(bytes.fromhex("040100000401ffff0c00000001000006")).records
+    assert (record.kind_name, record.value) == ("forward to method", 0x06000001)
+
+
+@pytest.mark.parametrize(
+    ("record", "value"),
+    [
+        (RawRecord(0, USING_GROUPS), (2, 1)),
+        (RawRecord(2, b"\7\0\0\6"), 0x06000007),
+        (
+            RawRecord(3, bytes.fromhex("02000000 00000000 00000000 1f000000 84000000")),
+            ((0, 0), (0x1F, 0x85)),
+        ),
+        (RawRecord(4, STATE_MACHINE), "ab"),
+        (RawRecord(4, STATE_MACHINE[:4]), "ab"),
+        (RawRecord(6, b"\1"), None),
+    ],
+)
+def test_the_values_of_the_simple_kinds(record, value):
+    assert record.value == value
+
+
+def test_a_value_that_is_cut_short_still_decodes_as_a_raw_record():
+    info = CustomDebugInfo([RawRecord(3, b"\xff" * 4)])
+    assert CustomDebugInfo.decode(info.encode()) == info
+    with pytest.raises(ju.UnwindError, match="hoisted local scopes: it is cut short"):
+        _ = info.records[0].value
 
 
 def test_every_truncation_is_refused():

@@ -163,4 +163,6 @@ TARGETS = {
     "verifier": (verifier, lambda: _images() + _objects()),
     "dxil": (fuzzing_debug.shader, fuzzing_debug.shaders),
     "roslyn": (fuzzing_debug.custom_debug_info, fuzzing_debug.blobs),
+    "dxil-pdb": (fuzzing_debug.shader, fuzzing_debug.shader_pdbs),
+    "roslyn-pdb": (fuzzing_debug.methods, fuzzing_debug.dotnet_pdbs),
 }

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 import jitunwind as ju
-from jitunwind._cli import dump_dxil
+from jitunwind._cli import dump_dxil, dump_roslyn
 from jitunwind.debug import dxil, roslyn
-from tests.support import bitcode
+from tests.support import bitcode, pdb
 
 SAMPLES = Path(__file__).resolve().parents[1] / "samples"
 
@@ -26,15 +26,38 @@ def shader(data):
 
 
 def custom_debug_info(data):
-    """Whatever decodes also encodes, to the same bytes but for pad counts that are dropped."""
+    """Whatever decodes and can be encoded reads back the same, once it is padded."""
     try:
         info = roslyn.CustomDebugInfo.decode(data)
+        text, (document,) = (dump_roslyn.of_blob(data, as_json=it) for it in (False, True))
+        written = info.encode()
     except ju.UnwindError:
         return False
-    assert all(
-        new == old or (new == 0 and old < 4) for new, old in zip(info.encode(), data, strict=True)
-    )
+    assert len(text) > len(json.loads(document)["records"]) == len(info.records)
+    assert roslyn.CustomDebugInfo.decode(written).encode() == written
     return True
+
+
+def methods(data):
+    try:
+        found = roslyn.read_pdb(data)
+    except ju.UnwindError:
+        return False
+    (document,), bad = dump_roslyn.of_methods(found, as_json=True)
+    assert len(json.loads(document)["methods"]) == len(found)
+    assert dump_roslyn.of_methods(found, as_json=False)[1] == bad
+    return not bad
+
+
+def dotnet_pdbs():
+    return [pdb.of_blob(*blobs())]
+
+
+def shader_pdbs():
+    """The shader is small, so that most changes fall on what holds it."""
+    return [
+        pdb.container([b"", bytes(600), None, b"", b"", bitcode.container(bitcode.every_kind())])
+    ]
 
 
 def shaders():

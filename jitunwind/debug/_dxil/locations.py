@@ -7,7 +7,8 @@ from jitunwind.debug._location import Location
 # A `Location` compares and prints by recursion, which this keeps within Python's limit.
 MAX_INLINING = 128
 
-_BLOCK_COUNT, _SAME_LOCATION, _LOCATION = 1, 33, 35
+_BLOCK_COUNT, _SAME_LOCATION, _CALL, _LOCATION = 1, 33, 34, 35
+_STATES_ITS_TYPE = 1 << 15  # a flag of a call
 _INSTRUCTIONS = {*range(2, 14), 15, 16, 19, 20, 23, 24, *range(26, 32), 34, *range(36, 48)}
 
 
@@ -60,6 +61,19 @@ class LocationReader:
             location = Location(_file(call.scope, record), line, column_, call.scope, location)
             self._calls[call] = location, length
         return location
+
+
+def debug_calls(function: Block, types: set[int]) -> frozenset[int]:
+    """The indexes of the instructions that call a function of one of these types."""
+    instructions = (record for record in function.records if record.code in _INSTRUCTIONS)
+    calls = ((index, it) for index, it in enumerate(instructions) if types and it.code == _CALL)
+    return frozenset(index for index, call in calls if _callee_type(call) in types)
+
+
+def _callee_type(call: Record) -> int:
+    if not call.number(1) & _STATES_ITS_TYPE:
+        raise call.error("a call does not state its type, as all of dxc's do")
+    return call.number(2)
 
 
 def _file(scope: object, record: Record) -> str | None:

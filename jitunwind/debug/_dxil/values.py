@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
-from jitunwind.debug._dxil.bitstream import Block
+from jitunwind.debug._dxil.bitstream import Block, Record
 
 _CONSTANTS_BLOCK, _SYMBOLS_BLOCK, _TYPES_BLOCK = 11, 14, 17
 _VARIABLE, _FUNCTION, _OLD_ALIAS, _ALIAS = 7, 8, 9, 14
 _IS_DECLARATION = 2  # an operand of a function's record
-_TYPE_COUNT, _INTEGER_TYPE, _STRUCT_NAME = 1, 7, 19
+_TYPE_COUNT, _INTEGER_TYPE, _METADATA_TYPE, _STRUCT_NAME, _FUNCTION_TYPE = 1, 7, 16, 19, 21
+_FIRST_PARAMETER = 2  # an operand of a function type's record
 _SET_TYPE, _NULL, _INTEGER = 1, 2, 4
 _SYMBOL = 1
 
@@ -43,12 +44,21 @@ class Values:
         return Value(id_, self._names.get(id_), self._integers.get(id_))
 
 
+def debug_call_types(module: Block) -> set[int]:
+    """The types of the functions that take metadata. In DXIL, only `llvm.dbg.*` do."""
+    types = _types(module)
+    metadata = {id_ for id_, r in enumerate(types) if r.code == _METADATA_TYPE}
+    functions = ((id_, r) for id_, r in enumerate(types) if r.code == _FUNCTION_TYPE)
+    return {id_ for id_, r in functions if metadata.intersection(r.numbers[_FIRST_PARAMETER:])}
+
+
+def _types(module: Block) -> list[Record]:
+    return [r for r in module.records_in(_TYPES_BLOCK) if r.code not in (_TYPE_COUNT, _STRUCT_NAME)]
+
+
 def _constants(module: Block) -> list[int | None]:
     """The value of each integer constant, and None for any other."""
-    types = [
-        r for r in module.records_in(_TYPES_BLOCK) if r.code not in (_TYPE_COUNT, _STRUCT_NAME)
-    ]
-    widths = {id_: r.number(0) for id_, r in enumerate(types) if r.code == _INTEGER_TYPE}
+    widths = {id_: r.number(0) for id_, r in enumerate(_types(module)) if r.code == _INTEGER_TYPE}
     constants: list[int | None] = []
     width: int | None = 32
     for record in module.records_in(_CONSTANTS_BLOCK):
