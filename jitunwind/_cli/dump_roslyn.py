@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from itertools import groupby
 from typing import Any
 
 from jitunwind._errors import UnwindError
@@ -20,22 +21,34 @@ def of_methods(methods: Sequence[roslyn.Method], *, as_json: bool) -> tuple[list
     """The lines, and how many methods have a blob that cannot be read."""
     lines: list[str] = []
     bad = 0
-    for method in methods:
-        try:
-            records, problem = _records(method.custom_debug_info), None
-        except UnwindError as error:
-            records, problem = [], str(error)
-            bad += 1
+    # A module is named once, since a long name times many methods could exhaust memory.
+    for module, members in groupby(methods, lambda method: method.module):
+        described = [_method(each) for each in members]
+        bad += sum(bool(each["problem"]) for each in described)
         if as_json:
-            identity = {"token": method.token, "module": method.module, "name": method.name}
-            lines.append(json.dumps(identity | {"records": records, "problem": problem}))
+            lines.append(json.dumps({"name": module, "methods": described}))
         else:
-            lines += ["", f"method {method.token:#010x} {method.module}.{method.name}"]
-            lines += [f"  bad record: {problem}"] if problem else _text(records)
+            lines += ["", f"module {module}"]
+            lines += (f"  {line}" for each in described for line in _method_text(each))
     if as_json:
-        return [f'{{"format": "roslyn-pdb", "methods": [{", ".join(lines)}]}}'], bad
+        return [f'{{"format": "roslyn-pdb", "modules": [{", ".join(lines)}]}}'], bad
     summary = f"Windows PDB, {_counted(len(methods), 'method')}" + (f", {bad} bad" if bad else "")
     return [summary, *lines], bad
+
+
+def _method(method: roslyn.Method) -> dict[str, Any]:
+    try:
+        records, problem = _records(method.custom_debug_info), None
+    except UnwindError as error:
+        records, problem = [], str(error)
+    return {"token": method.token, "name": method.name, "records": records, "problem": problem}
+
+
+def _method_text(method: dict[str, Any]) -> Iterator[str]:
+    yield f"method {method['token']:#010x} {method['name']}"
+    if method["problem"]:
+        yield f"  bad blob: {method['problem']}"
+    yield from _text(method["records"])
 
 
 def _counted(count: int, noun: str) -> str:

@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from jitunwind.debug._pdb import Pdb
 from jitunwind.debug._reader import Reader
 
-_MAX_MODULE_NAME = 4096  # each of its methods repeats it
-
 _DBI_STREAM, _NO_STREAM = 3, 0xFFFF
 _DBI_HEADER = struct.Struct("<24xI36x")  # the size of the list of modules
 _MODULE = struct.Struct("<34xHI24x")  # its stream, and the size of the symbols that start it
@@ -43,8 +41,6 @@ def _modules(pdb: Pdb) -> Iterator[tuple[str, Reader]]:
         stream, size = modules.unpack(_MODULE)
         name, _object_file = modules.utf8_name(), modules.utf8_name()
         modules.take(-modules.offset % 4)
-        if len(name) > _MAX_MODULE_NAME:
-            raise modules.error(f"a name has over {_MAX_MODULE_NAME} characters")
         if stream != _NO_STREAM and size:
             place = f"symbols of {name!r}"
             symbols = Reader(Reader(pdb.take_stream(stream), place).take(size), place)

@@ -3,6 +3,7 @@
 import json
 import re
 import struct
+import textwrap
 import tracemalloc
 from pathlib import Path
 
@@ -104,9 +105,10 @@ def test_dump_of_a_blob(dump):
 
 def test_dump_of_methods(dump):
     assert dump(DOTNET_PDB).output == (
-        f"Windows PDB, 3 methods\n\nmethod 0x06000001 App.Program.Run\n{BLOB_TEXT}\n"
-        "method 0x06000002 App.Program..ctor\n\n"
-        "method 0x06000003 App.Shape.Größe\n  forward to method (kind 1): 0x06000001\n"
+        "Windows PDB, 3 methods\n\n"
+        f"module App.Program\n  method 0x06000001 Run\n{textwrap.indent(BLOB_TEXT, '  ')}"
+        "  method 0x06000002 .ctor\n\n"
+        "module App.Shape\n  method 0x06000003 Größe\n    forward to method (kind 1): 0x06000001\n"
     )
 
 
@@ -114,9 +116,15 @@ def test_a_damaged_blob_does_not_hide_the_other_methods(dump):
     data = pdb.of_blob(BLOB[:40])
     status, text, _ = dump(data)
     assert (status, text.splitlines()[0]) == (1, "Windows PDB, 3 methods, 1 bad")
-    run, _, size = json.loads(dump(data, "--json").output)["methods"]
+    (run, _), (size,) = (it["methods"] for it in json.loads(dump(data, "--json").output)["modules"])
     assert run["problem"].startswith("record 2: it is cut short")
     assert (size["token"], size["records"][0]["value"]) == (0x06000003, 0x06000001)
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_a_long_module_name_is_not_repeated(dump, options):
+    data = pdb.of_modules({"C" * 10_000: pdb.symbols(*[(1, "f")] * 100)})
+    assert 10_000 < len(dump(data, *options).output) < 20_000
 
 
 def with_word(offset, value):
@@ -149,7 +157,6 @@ REFUSED = {
     "no stream 9": with_modules(("C", 9, 4)),
     "stream 4 uses block 4 a second time": with_modules(("C", 4, 4), ("D", 4, 4)),
     "symbols of 'C': it is cut short": with_modules(("C", 4, 0xFFFFFFFF)),
-    "over 4096 characters": with_modules(("C" * 4097, 4, 4)),
     "a symbol has a size of 0": with_symbols(pdb.words(4, 0)),
     "a method ends at 0x4": with_symbols(
         pdb.words(4) + pdb.symbol(pdb.S_GMANPROC, struct.pack("<4xI32x", 4))

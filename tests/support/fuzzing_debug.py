@@ -44,7 +44,7 @@ def methods(data):
     except ju.UnwindError:
         return False
     (document,), bad = dump_roslyn.of_methods(found, as_json=True)
-    assert len(json.loads(document)["methods"]) == len(found)
+    assert sum(len(it["methods"]) for it in json.loads(document)["modules"]) == len(found)
     assert dump_roslyn.of_methods(found, as_json=False)[1] == bad
     return not bad
 
