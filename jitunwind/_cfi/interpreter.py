@@ -12,6 +12,7 @@ from jitunwind._cfi import encoding as dw
 from jitunwind._cfi.cursor import Cursor, UnsupportedError
 from jitunwind._errors import UnwindError
 from jitunwind._isa import Architecture
+from jitunwind._isa.fields import signed
 from jitunwind._rules import Address, Key, Location, Rule
 from jitunwind._rules.rule import checked_rule
 
@@ -96,12 +97,12 @@ class Interpreter:
         match opcode:
             case dw.DEF_CFA | dw.DEF_CFA_SF:
                 base, is_plain = self._name(cursor.leb()), opcode == dw.DEF_CFA
-                offset = cursor.leb() if is_plain else self._factored(cursor, signed=True)
+                offset = _wrapped(cursor) if is_plain else self._factored(cursor, signed=True)
                 row.cfa, row.has_cfa_expression = Address(base, offset), False
             case dw.DEF_CFA_REGISTER:
                 row.cfa = Address(self._name(cursor.leb()), self._cfa().offset)
             case dw.DEF_CFA_OFFSET:
-                row.cfa = Address(self._cfa().base, cursor.leb())
+                row.cfa = Address(self._cfa().base, _wrapped(cursor))
             case dw.DEF_CFA_OFFSET_SF:
                 row.cfa = Address(self._cfa().base, self._factored(cursor, signed=True))
             case dw.DEF_CFA_EXPRESSION:
@@ -177,6 +178,11 @@ class Interpreter:
         raise UnsupportedError("it has an expression that no rule can say, such as one for SVE")
 
 
+def _wrapped(cursor: Cursor) -> int:
+    """LLVM writes a negative offset as an unsigned one, and unwinders let it wrap around."""
+    return signed(cursor.leb() % (1 << 8 * cursor.word), 8 * cursor.word)
+
+
 def _addend(expression: Cursor) -> int | None:
     """What the rest of an expression adds, if that is all it does."""
     if not expression:
@@ -209,4 +215,7 @@ def _rule_of(factors: Factors, row: Row) -> Rule:
         saved[_name(arch, column)] = location
     if (holder := _name(arch, factors.return_column)) != arch.link:
         saved[arch.link] = saved.pop(holder, holder)
-    return checked_rule(arch, Rule(cfa, saved, factors.key if row.is_signed else None), "a row")
+    try:
+        return checked_rule(arch, Rule(cfa, saved, factors.key if row.is_signed else None), "a row")
+    except UnwindError as error:
+        raise UnsupportedError(error.cause) from None

@@ -117,6 +117,7 @@ def test_each_encoding_of_a_pointer(tmp_path, encoding, model):
     [
         (".cfi_def_cfa x29, 16; .cfi_rel_offset x19, 8", ju.Rule(("x29", 16), {"x19": -8})),
         (".cfi_offset b8, 24; .cfi_undefined x20", ju.Rule(("sp", 0), {"d8": 24, "x20": None})),
+        (".cfi_def_cfa_offset -32", ju.Rule(("sp", -32))),
         (".cfi_register x30, x15", ju.Rule(("sp", 0), {"x30": "x15"})),
         (".cfi_return_column x9", ju.Rule(("sp", 0), {"x30": "x9"})),
         (".cfi_offset x19, -8; .cfi_same_value x19", ju.Rule(("sp", 0))),
