@@ -92,8 +92,7 @@ class _Check:
     def _first_report(self, setting: Setting) -> tuple[Report, Paths | None]:
         """Proved if the rules fit any analysis of the code. A careful walk says why they do not."""
         start, findings, walk = self._start, list[Finding](), None
-        if self.is_told:
-            setting.may_start_in = lambda pc, state: not _fault(state, self._rule(pc))
+        setting.may_start_in = lambda pc, state: not _fault(state, self._rule(pc))
         try:
             for analysis in analyses(setting, self.entries):
                 if not (found := self._findings(analysis.whole)):

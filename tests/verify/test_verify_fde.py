@@ -63,3 +63,13 @@ def test_a_landing_pad_whose_first_rule_is_wrong_is_not_taken_for_data(start, ve
     text = f"cbz x0, 1f; {PUSH}; blr x1; b 2f; mov x1, x0; ldr x30, [sp]; 2: {POP}; 1: br x3"
     rows = {8: PUSHED, 16: LEAF, start: PUSHED, 28: LEAF}
     assert verify(text, rows).verdict == verdict
+
+
+@pytest.mark.parametrize(("base", "verdict"), [("x29", "proved"), ("sp", "unknown")])
+def test_a_landing_pad_may_be_that_of_a_call_after_alloca(base, verdict):
+    text = (
+        "stp x29, x30, [sp, #-16]!; mov x29, sp; blr x1; sub sp, sp, x0; blr x1;"
+        "1: mov sp, x29; ldp x29, x30, [sp], #16; ret; mov x1, x0; b 1b"
+    )
+    by = {name: Rule((name, 16), {"x29": -16, "x30": -8}) for name in ("sp", "x29")}
+    assert verify(text, {4: by["sp"], 8: by["x29"], 28: LEAF, 32: by[base]}).verdict == verdict
