@@ -19,14 +19,6 @@ def module_of(line):
 
 
 MODULES = sorted({module_of(line) for line in PINNED})
-DESCRIBED = [
-    "jitunwind.arm",
-    "jitunwind.arm64",
-    "jitunwind.asm",
-    "jitunwind.dwarf",
-    "jitunwind.gcinfo",
-    "jitunwind.host",
-]
 
 
 @cache
@@ -64,7 +56,7 @@ def gaps(line):
     return [f"{path} does not name {p}" for p in unnamed_parameters(value)] if is_called else []
 
 
-@pytest.mark.parametrize("module", DESCRIBED)
+@pytest.mark.parametrize("module", MODULES)
 def test_every_public_name_is_described(module):
     assert docstring(pkgutil.resolve_name(module))
     assert [gap for line in PINNED if module_of(line) == module for gap in gaps(line)] == []

@@ -17,8 +17,11 @@ class Rules:
     `verify`, `dump` and `dwarf.eh_frame` take them in place of blocks.
 
     Iteration gives each offset where the rule changes, with that rule, in order. Two `Rules` are
-    equal if those, `arch` and `length` are. The keyword arguments are the options of `analyze`.
-    They are kept for `verify`, and `preserved` also tells `walk` which registers a caller knows.
+    equal if those, `arch` and `length` are.
+
+    `preserved`, `entries`, `parent`, `helper_calls`, `jumps` and `outermost` are the options of
+    `analyze`. They are kept for `verify`, and `preserved` also tells `walk` which registers a
+    caller knows.
 
     Args:
         arch: `"arm64"`, or `"arm"` for Thumb-2.
@@ -86,7 +89,7 @@ class Rules:
         return self._length
 
     def at(self, offset: int) -> Rule:
-        """Returns the rule before the instruction at this offset. A call's holds while it runs.
+        """Returns the rule before the instruction at `offset`. A call's holds while it runs.
 
         Raises:
             UnwindError: The offset is misaligned, or outside the function.

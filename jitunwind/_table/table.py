@@ -329,13 +329,13 @@ class FunctionTable:
             self._compact()
 
     def lookup(self, pc: int) -> Entry | None:
-        """Returns the entry whose code holds this address, or `None`."""
+        """Returns the entry whose code holds the address `pc`, or `None`."""
         rva = integer(pc, "pc") - self._base
         row = self._overlapping(rva, rva)
         return self._entry(row) if row else None
 
     def lookup_rows(self, pcs: ArrayLike) -> Integers:
-        """Returns the row of the entry that holds each address of an array, or -1 for none."""
+        """Returns the row of the entry that holds each address in the array `pcs`, or -1."""
         given = integer_array(pcs, "the pcs")
         flat = given.ravel()
         distances = flat.astype(np.uint64) - np.uint64(self._base)

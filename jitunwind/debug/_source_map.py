@@ -37,7 +37,7 @@ class SourceMap:
         self._locations = [locations[offset] for offset in self._offsets]
 
     def lookup(self, offset: int, /) -> Location | None:
-        """Returns the location of the instruction that holds this byte, or `None`.
+        """Returns the location of the instruction that holds the byte at `offset`, or `None`.
 
         Raises:
             UnwindError: The offset is negative.
@@ -46,7 +46,7 @@ class SourceMap:
         return self._locations[row] if row >= 0 else None
 
     def locations(self, frame: Frame, /) -> tuple[Location, ...]:
-        """Returns a walked frame's location and its chain of `inlined_at`, innermost first.
+        """Returns the location of a walked `frame` and its chain of `inlined_at`, innermost first.
 
         A return address is looked up as the call before it, and an interrupted pc as it is. The
         tuple is empty for code without a source, and for a frame in no function.

@@ -1,6 +1,16 @@
 """Reads the debug info of a shader that dxc built with `-Zi`.
 
+`import jitunwind` does not load this module. The format is described in
 https://github.com/microsoft/DirectXShaderCompiler/blob/main/docs/DXIL.rst
+
+Numbers are read as dxc reads them: lines, tags and flags keep their low 32 bits, and a location's
+column of 65,536 or more becomes 0.
+
+Bitcode past these limits is refused:
+
+- 16 nested blocks, and 128 nested inlined calls.
+- 256 abbreviations in a block, and `2**22` blocks, records and abbreviations in all.
+- One number in the records for each bit of bitcode, and `2**26` in all.
 """
 
 from collections.abc import Mapping
@@ -23,11 +33,22 @@ _MODULE_BLOCK, _FUNCTION_BLOCK, _IDENTIFICATION_BLOCK, _METADATA_BLOCK = 8, 12, 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class DebugInfo:
-    """`nodes` are the debug nodes, in the order of the file.
+    """The debug nodes of a shader, and where in the source each instruction came from.
 
-    The mappings have each function with a body, by name. `locations` is the place of each
-    instruction of the debug module. The shader that runs lacks the calls of `llvm.dbg.*`, whose
-    indexes are `debug_calls`. The places of its instructions are `stripped_locations`.
+    Instructions have two numberings, since dxc strips the calls of `llvm.dbg.*` from the shader
+    that runs. An index of one numbering gives a wrong line in the other. The numbering of the
+    shader that runs is derived from the debug module, and is known to hold only for dxc 1.9.
+
+    The mappings have each function with a body, under its name, or else `#` and its number. A place
+    is a `Location`, or `None` for an instruction without one. Its `scope` is a `Node` or `None`.
+
+    Attributes:
+        nodes: The debug nodes, in the order of the file. A subprogram need not list its variables,
+            so to find them, follow each `DILocalVariable`'s own `scope`.
+        locations: The place of each instruction of the debug module (the container's part `ILDB`),
+            numbered as in dxc's listing.
+        stripped_locations: The place of each instruction of the shader that runs (part `DXIL`).
+        debug_calls: The indexes in `locations` of the calls that were stripped.
     """
 
     nodes: tuple[Node, ...]
@@ -39,7 +60,22 @@ class DebugInfo:
 
 
 def read(container: bytes | bytearray | memoryview) -> DebugInfo:
-    """Reads a DXIL container, dxc's PDB, or the bare bitcode from either."""
+    """Reads the debug info of a shader.
+
+    No hash is checked, so nothing says that a PDB belongs to your shader. The PDB of another build
+    gives wrong lines without an error.
+
+    Args:
+        container: The bytes of the PDB from `dxc -Zi -Fd`, of a shader from
+            `dxc -Zi -Qembed_debug`, or of the bare bitcode in either.
+
+    Raises:
+        UnwindError: The shader has no debug info, and the message names its PDB if it has one. Or
+            the PDB is portable, is for other code, or is from `-Zs` and so holds only sources. Or
+            the bitcode is from an LLVM later than 3.7, or past the module's limits. Or the input is
+            cut short or damaged, as with a record of unknown kind or wrong length, or a PDB that
+            uses a block twice.
+    """
     data = as_bytes(container, "a container")
     module = _module(find_bitcode(data))
     values = Values(module)

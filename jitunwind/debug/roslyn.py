@@ -1,7 +1,14 @@
 """Reads and writes the custom debug info that Roslyn attaches to a method in a Windows PDB.
 
-Its only specification is Roslyn's own reader, `CustomDebugInfoReader.cs`:
+`import jitunwind` does not load this module. The format's only specification is Roslyn's own
+reader, `CustomDebugInfoReader.cs`, in
 https://github.com/dotnet/roslyn/tree/main/src/Dependencies/CodeAnalysis.Debugging
+
+A method's *blob* is a list of records, each with a `kind` and a `kind_name`. Kinds 5 and 8 decode
+to `DynamicLocals` and `TupleNames`, and any other to a `RawRecord`.
+
+The classes are frozen. They take any sequence and keep it as a tuple, and raise `UnwindError` for
+an item of the wrong type. Names and ranges are checked only by `CustomDebugInfo.encode`.
 """
 
 from __future__ import annotations
@@ -55,7 +62,14 @@ _TUPLE_PLACE = struct.Struct("<iII")  # slot, scope start, scope end
 
 @dataclass(frozen=True, slots=True)
 class DynamicLocal:
-    """`flags` says which parts of the type are `dynamic`. A negative slot is written as 0."""
+    """A local whose type mentions `dynamic`.
+
+    Attributes:
+        name: Of fewer than 64 UTF-16 units.
+        slot: Its index among the method's locals. A negative one is written as 0, as by Roslyn.
+        flags: For each part of the type, whether it is `dynamic`. There are 1 to 64, but early
+            compilers wrote none for a local that did not fit.
+    """
 
     name: str
     slot: int
@@ -67,7 +81,13 @@ class DynamicLocal:
 
 @dataclass(frozen=True, slots=True)
 class DynamicLocals:
-    """Kind 5: the locals whose type mentions `dynamic`."""
+    """The record of the locals whose type mentions `dynamic`.
+
+    Attributes:
+        kind: 5.
+        kind_name: `"dynamic locals"`.
+        locals: A `DynamicLocal` for each.
+    """
 
     kind: ClassVar[int] = _DYNAMIC_LOCALS
     kind_name: ClassVar[str] = _KIND_NAMES[_DYNAMIC_LOCALS]
@@ -79,7 +99,15 @@ class DynamicLocals:
 
 @dataclass(frozen=True, slots=True)
 class TupleLocal:
-    """An element without a name is None. The scope is a range of IL offsets."""
+    """A local whose type has tuples with named elements.
+
+    Attributes:
+        name: The local's name.
+        slot: Its index among the method's locals, or -1 for a constant.
+        element_names: The name of each element, or `None` for one without. `""` is not a name.
+        scope_start: The IL offset where its scope starts.
+        scope_end: The IL offset where its scope ends.
+    """
 
     name: str
     slot: int
@@ -93,7 +121,13 @@ class TupleLocal:
 
 @dataclass(frozen=True, slots=True)
 class TupleNames:
-    """Kind 8: the locals whose type has tuples with named elements."""
+    """The record of the locals whose type has tuples with named elements.
+
+    Attributes:
+        kind: 8.
+        kind_name: `"tuple names"`.
+        locals: A `TupleLocal` for each.
+    """
 
     kind: ClassVar[int] = _TUPLE_NAMES
     kind_name: ClassVar[str] = _KIND_NAMES[_TUPLE_NAMES]
@@ -105,7 +139,16 @@ class TupleNames:
 
 @dataclass(frozen=True, slots=True)
 class RawRecord:
-    """A record of any other kind. Its body includes padding that the record does not count."""
+    """A record of any kind but 5 and 8, kept as bytes.
+
+    Attributes:
+        kind: From 0 to 255.
+        body: What follows the record's header. It is written padded to four bytes. Only kinds above
+            5 store the amount, so a decoded body of kinds 0 to 4 includes its padding.
+
+    Raises:
+        UnwindError: The kind is 5 or 8, or the body is not bytes.
+    """
 
     kind: int
     body: bytes
@@ -119,11 +162,23 @@ class RawRecord:
 
     @property
     def kind_name(self) -> str:
+        """What the kind is called, such as `"using groups"`, or `"unknown"` above 9."""
         return _KIND_NAMES[self.kind] if self.kind in range(len(_KIND_NAMES)) else "unknown"
 
     @property
     def value(self) -> Any:
-        """What the body of kinds 0 to 4 says, and None for the others."""
+        """What the body says, which depends on the kind.
+
+        - 0, using groups: the number of imports in each enclosing namespace, from the inside out.
+        - 1 and 2, forward to method or module: the token of the method that has the imports.
+        - 3, hoisted local scopes: IL offsets `(start, end)` for each local, without the end.
+          `(0, 0)` is no scope.
+        - 4, state machine name: the name.
+        - 6, 7 and 9, the maps for edit and continue, and unknown kinds: `None`.
+
+        Raises:
+            UnwindError: The body is too short for its kind or its count.
+        """
         reader = Reader(self.body + bytes(-len(self.body) % 4), self.kind_name)
         if self.kind == _USING_GROUPS:
             return tuple(reader.number(2) for _ in reader.count(2))
@@ -140,7 +195,11 @@ class RawRecord:
 
 @dataclass(frozen=True, slots=True)
 class CustomDebugInfo:
-    """The records of one method."""
+    """The custom debug info of one method.
+
+    Attributes:
+        records: In the order of the blob.
+    """
 
     records: Sequence[DynamicLocals | TupleNames | RawRecord]
 
@@ -149,7 +208,16 @@ class CustomDebugInfo:
 
     @classmethod
     def decode(cls, data: bytes | bytearray | memoryview) -> CustomDebugInfo:
-        """Takes what Roslyn's reader takes, unless records would be lost in silence."""
+        """Reads the blob in `data`.
+
+        It accepts what Roslyn's reader accepts, and so ignores reserved bytes, padding and a tail
+        too short for a record. So `encode` need not give the same bytes back, and refuses a local
+        that today's Roslyn would not write.
+
+        Raises:
+            UnwindError: The blob is cut short or damaged. Or, unlike in Roslyn, its version is not
+                4, it counts more items than follow, or it has over 255 records.
+        """
         reader = Reader(as_bytes(data, "a blob"), "header")
         version, count = reader.unpack(_HEADER)
         if version != _VERSION:
@@ -162,7 +230,13 @@ class CustomDebugInfo:
         return cls(records)
 
     def encode(self) -> bytes:
-        """Raises for a local that the format cannot hold, where Roslyn would leave it out."""
+        """Returns the blob.
+
+        Raises:
+            UnwindError: There are over 255 records, a number does not fit its field, a name has a
+                NUL or a lone surrogate, or an element's name is `""`. Or a `DynamicLocal` has too
+                long a name, no flags or too many, where Roslyn would leave it out.
+        """
         _check_range("the record count", len(self.records), 0, _MAX_RECORDS, "header")
         records = (_write_record(each, f"record {i}") for i, each in enumerate(self.records))
         return _HEADER.pack(_VERSION, len(self.records)) + b"".join(records)
@@ -170,7 +244,15 @@ class CustomDebugInfo:
 
 @dataclass(frozen=True, slots=True)
 class Method:
-    """A method of a PDB. C# and Visual Basic name its `module` after the type that declares it."""
+    """A .NET method of a Windows PDB.
+
+    Attributes:
+        token: Its metadata token in the assembly.
+        module: The PDB's module that holds it. C# and Visual Basic name that after the type that
+            declares the method.
+        name: Its name, without the type's.
+        blob: Its encoded custom debug info, or `None`.
+    """
 
     token: int
     module: str
@@ -179,12 +261,26 @@ class Method:
 
     @property
     def custom_debug_info(self) -> CustomDebugInfo:
-        """Decoded on demand, so that one damaged blob does not hide the other methods."""
+        """The decoded blob. A method without one has no records.
+
+        It is decoded on each use, so that one damaged blob does not hide the other methods.
+
+        Raises:
+            UnwindError: `CustomDebugInfo.decode` refuses the blob.
+        """
         return CustomDebugInfo(()) if self.blob is None else CustomDebugInfo.decode(self.blob)
 
 
 def read_pdb(data: bytes | bytearray | memoryview) -> tuple[Method, ...]:
-    """The .NET methods of a Windows PDB, in the order of the file."""
+    """Returns the .NET methods of a Windows PDB, in the order of the file.
+
+    Args:
+        data: The bytes of the PDB. Nothing checks that it belongs to your assembly.
+
+    Raises:
+        UnwindError: The PDB is portable, or has no .NET method. Or it is cut short or damaged. A
+            PDB that uses a block twice is refused, so none can describe more bytes than it has.
+    """
     pdb = Pdb(as_bytes(data, "a PDB"))
     if methods := tuple(Method(*fields) for fields in _symbols.methods(pdb)):
         return methods

@@ -39,10 +39,18 @@ _LIST_ENCODINGS = ("numbers", "references")  # these take the rest of the record
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Node:
-    """A metadata node. Nodes form cycles, so they compare and hash by identity.
+    """A node of a shader's metadata.
 
-    `fields` has every field of the kind, under the name that LLVM's listings give it. A reference
-    is another node, a string, a `Value` or None.
+    Nodes form cycles, so they compare and hash by identity, and those of two `read` calls are never
+    equal. A *reference* is a `Node`, a string, a `Value` or `None`.
+
+    Attributes:
+        id: Its position among the file's metadata. dxc's listing numbers nodes in another order.
+        kind: One of LLVM 3.7's 22 kinds of debug node, such as `"DISubprogram"`. Or `"MDTuple"` for
+            a plain list, which is not in `DebugInfo.nodes` and is reached only through fields.
+        distinct: Whether LLVM keeps it apart from other nodes with the same contents.
+        fields: Every field of the kind, under its name in dxc's listing. Tags, flags and encodings
+            are numbers.
     """
 
     id: int
@@ -52,7 +60,7 @@ class Node:
 
     @property
     def operands(self) -> tuple[Node | str | Value | None, ...]:
-        """The references, in the order in which LLVM holds them."""
+        """Its references in LLVM's order, with `None` for a null. For an `MDTuple`, its items."""
         operands: list[Node | str | Value | None] = []
         for name in _KINDS_BY_NAME[self.kind].operands.split():
             value = self.fields.get(name.removesuffix("?"))
@@ -64,7 +72,10 @@ class Node:
 
     @property
     def scope(self) -> Node | str | Value | None:
-        """What encloses a location, a local variable, a block or a subprogram."""
+        """What encloses a location, a local variable, a lexical block or a subprogram.
+
+        It is `None` for the other kinds, even those that have `fields["scope"]`.
+        """
         return self.fields["scope"] if _KINDS_BY_NAME[self.kind].scoped else None
 
     def __repr__(self) -> str:

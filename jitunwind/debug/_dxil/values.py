@@ -15,7 +15,14 @@ _SYMBOL = 1
 
 @dataclass(frozen=True, slots=True)
 class Value:
-    """A value of the program. A global has a `name`, and an integer constant an `integer`."""
+    """A value of the program that a node refers to. Its type is not decoded.
+
+    Attributes:
+        id: Its number among the module's values.
+        name: The name of a global, and otherwise `None`.
+        integer: The value of an integer constant, and otherwise `None`. Other constants are not
+            decoded.
+    """
 
     id: int
     name: str | None = None
