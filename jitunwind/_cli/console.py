@@ -87,10 +87,21 @@ def _write(stream: TextIO | None, lines: Iterable[str]) -> None:
         return
     encoding = stream.encoding or "utf-8"
     try:
-        text = "\n".join([it if it.isprintable() else printable(it) for it in [*lines, ""]])
-        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        for text in _batches(lines):
+            stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
     except OSError:
         # Python flushes again on exit, and would print that failure.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         raise
+
+
+def _batches(lines: Iterable[str]) -> Iterator[str]:
+    """A write for each line is slow, and one for all would hold a whole listing in memory."""
+    text = ""
+    for line in lines:
+        text += f"{line if line.isprintable() else printable(line)}\n"
+        if len(text) >= io.DEFAULT_BUFFER_SIZE:
+            yield text
+            text = ""
+    yield text

@@ -1,11 +1,14 @@
 """Constructed records, damaged input, and the command line."""
 
 import json
+import tracemalloc
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
 
 import jitunwind as ju
+from jitunwind._cli import console, main
 from jitunwind.debug import Location, dxil
 from jitunwind.debug._dxil import bitstream
 from tests.support import cli
@@ -226,3 +229,21 @@ def test_the_command_line_refuses(command, file, options, message):
     result = cli.jitunwind(command, SAMPLES / file, *options)
     assert (result.status, result.output) == (2, "")
     assert message in result.errors
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_dump_does_not_hold_its_listing_in_memory(tmp_path, monkeypatch, options):
+    """A few bits repeat a location, with its file's name and its whole chain of inlined calls."""
+    calls = [record(7, 0, 1, 1, 1, inlined_at) for inlined_at in (0, *range(3, 12))]
+    body = [RET, record(LOCATION, 1, 1, 2, 12), *[RET, record(SAME_LOCATION)] * 200]
+    (tmp_path / "in").write_bytes(module([string("f" * 4000), FILE[1], *calls], main=body))
+    monkeypatch.setattr(console, "_CHUNK", 1 << 16)  # each read reserves this much
+    cli.jitunwind("dump", SAMPLES / "shader.dxil")  # so that no import is measured
+    with (tmp_path / "out").open("w") as output, redirect_stdout(output):
+        tracemalloc.start()
+        try:
+            assert main(["dump", str(tmp_path / "in"), *options]) == 0
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert peak < 1 << 21 < 1 << 23 < (tmp_path / "out").stat().st_size
