@@ -34,14 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     data = selection.read(options)
-    if options.at is not None:
-        return _draw(data, options)
     # Roslyn's blob has no magic, but it and its first record both start with their version.
     is_roslyn_blob = data[:5:4] in (b"\4", b"\4\4")
     if is_roslyn_blob or data.startswith(_DEBUG_INFO):
         from jitunwind._cli import dump_debug  # slow to import
 
         return dump_debug.run(data, options)
+    if options.at is not None:
+        return _draw(data, options)
     file = selection.load(data, options)
     lists = selection.chosen([(binary, binary.entries) for binary in file.binaries], options)
     entries = [(it, entry) for it, kept in zip(file.binaries, lists, strict=True) for entry in kept]

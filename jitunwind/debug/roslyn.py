@@ -281,10 +281,10 @@ def read_pdb(data: bytes | bytearray | memoryview) -> tuple[Method, ...]:
         UnwindError: The PDB is portable, or has no .NET method. Or it is cut short or damaged. A
             PDB that uses a block twice is refused, so none can describe more bytes than it has.
     """
-    pdb = Pdb(as_bytes(data, "a PDB"))
-    if methods := tuple(Method(*fields) for fields in _symbols.methods(pdb)):
+    data = as_bytes(data, "a PDB")
+    if methods := tuple(Method(*fields) for fields in _symbols.methods(Pdb(data))):
         return methods
-    if pdb.take_shader():
+    if Pdb(data).take_shader():  # afresh, since a module may have taken that stream
         raise UnwindError("it is the PDB of a shader, which `dxil.read` takes")
     raise UnwindError("the PDB has no .NET method and no shader; unwind info is in the image")
 

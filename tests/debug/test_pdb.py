@@ -154,6 +154,7 @@ REFUSED = {
     "7168 bytes, but stream 5 calls for 51200": with_word(0x824, 99),
     "no debug module.*-Zs": pdb.container([b""] * 5 + [bitcode.container(b"", b"SRCI")]),
     "no .NET method and no shader": with_modules(("native.obj", 0xFFFF, 0)),
+    "has no .NET method": with_symbols(pdb.symbols()),
     "no stream 9": with_modules(("C", 9, 4)),
     "stream 4 uses block 4 a second time": with_modules(("C", 4, 4), ("D", 4, 4)),
     "symbols of 'C': it is cut short": with_modules(("C", 4, 0xFFFFFFFF)),
@@ -212,6 +213,14 @@ def test_every_truncation_is_refused(read, data):
 def test_the_wrong_file_for_a_reader_is_named(read, data, message):
     with pytest.raises(ju.UnwindError, match=message):
         read(data)
+
+
+@pytest.mark.parametrize("option", ["--name=main", "--address=0", "--at=0", "--gc"])
+def test_options_for_code_are_refused_by_name(dump, option):
+    for data in (SHADER_PDB, DOTNET_PDB, BLOB):
+        status, output, errors = dump(data, option)
+        assert (status, output) == (2, "")
+        assert re.search(f"{option.partition('=')[0]}.* do not apply", errors)
 
 
 def test_verify_points_to_dump():
