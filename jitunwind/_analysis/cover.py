@@ -107,16 +107,9 @@ class _Gaps:
 
     def _place(self, pc: int) -> bool:
         """Whether this is code. It raises if so, unless one rule serves all frames that fit."""
-        frames, allows = self._frames(), self._setting.may_start_in
-        # Code shows little of sp, so a table may choose only among the sets of saved registers.
-        saves = [state.saves for state in frames if allows and allows(pc, state)]
-        claimed = {state: at for state, at in frames.items() if state.saves in saves}
-        # A table that claims the wrong frame must not make code pass for data.
-        is_narrower = 0 < len(claimed) < len(frames)
-        return (is_narrower and self._place_in(pc, claimed)) or self._place_in(pc, frames)
-
-    def _place_in(self, pc: int, frames: dict[State, int]) -> bool:
-        trials: dict[State, tuple[Walk, UnwindError | None]] = {}
+        frames, trials = self._frames(), dict[State, tuple[Walk, UnwindError | None]]()
+        if allows := self._setting.may_start_in:
+            frames = {state: at for state, at in frames.items() if allows(pc, state)} or frames
 
         def fits(state: State) -> bool:
             trials[state] = trials.get(state) or self._trial(pc, state)

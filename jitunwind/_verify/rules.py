@@ -81,10 +81,17 @@ class _Check:
         return self.rules.at(pc - self._start)
 
     def report(self, setting: Setting) -> Report:
-        report, walk = self._first_report(setting)
-        if walk and (doubt := self._doubt_about_calls(walk, setting)):
-            return report_of(doubted(each, doubt) for each in report.findings)
-        if report or any(each.affects_call for each in report.findings):
+        if unaided := self._first_report(setting)[0]:
+            return unaided
+        # The rules may choose the frame of a landing pad, but that proves nothing about them.
+        aided = replace(setting, may_start_in=lambda pc, state: not _fault(state, self._rule(pc)))
+        report, walk = self._first_report(aided)
+        if report:
+            doubt = "unless its landing pads belong to the calls that its rules suggest"
+            report = report_of(doubted(each, doubt) for each in unaided.findings)
+        elif walk and (doubt := self._doubt_about_calls(walk, aided)):
+            report = report_of(doubted(each, doubt) for each in report.findings)
+        if self.calls_only or any(each.affects_call for each in report.findings):
             return report
         at_calls = replace(self, calls_only=True).report(setting)  # these may have been left out
         return report_of([*report.findings, *at_calls.findings[:1]])
@@ -92,7 +99,6 @@ class _Check:
     def _first_report(self, setting: Setting) -> tuple[Report, Paths | None]:
         """Proved if the rules fit any analysis of the code. A careful walk says why they do not."""
         start, findings, walk = self._start, list[Finding](), None
-        setting.may_start_in = lambda pc, state: not _fault(state, self._rule(pc))
         try:
             for analysis in analyses(setting, self.entries):
                 if not (found := self._findings(analysis.whole)):

@@ -73,3 +73,11 @@ def test_a_landing_pad_may_be_that_of_a_call_after_alloca(base, verdict):
     )
     by = {name: Rule((name, 16), {"x29": -16, "x30": -8}) for name in ("sp", "x29")}
     assert verify(text, {4: by["sp"], 8: by["x29"], 28: LEAF, 32: by[base]}).verdict == verdict
+
+
+def test_rules_do_not_prove_which_call_a_landing_pad_belongs_to():
+    text = f"{PUSH}; blr x1; str x19, [sp, #-16]!; blr x1; ldr x19, [sp], #16; {POP}; ret; blr x2"
+    deeper = Rule(("sp", 32), {"x19": -32, "x30": -16})
+    for pad in PUSHED, deeper:
+        rows = {4: PUSHED, 12: deeper, 20: PUSHED, 24: LEAF, 28: pad}
+        assert verify(text, rows, calls_only=True).verdict == "unknown"
