@@ -39,6 +39,7 @@ class UnwindEntry:
     handler_name: str | None = None
     fde: FdeEntry | None = None
     length: int = 0  # only of a function that lacks an entry, for which this one stands
+    has_call: bool = False  # likewise
 
     @property
     def end(self) -> int | None:
@@ -71,7 +72,8 @@ class Binary:
     warnings: Sequence[str] = ()
     clr_header: int = 0  # its address, in a .NET assembly
     has_cfi: bool = False  # its system reads DWARF, and not `.pdata`
-    code: Sequence[range] = ()  # executable bytes that are not marked as data, ascending
+    code: Sequence[range] = ()  # executable bytes, ascending
+    data: Sequence[range] | None = None  # those of them that are data, if the file marks it
     # Where a symbol with the type of a function starts, and its size, or 0 if none is given.
     functions: Mapping[int, int] = field(default_factory=dict)
     exported: Collection[int] = ()  # what other files can refer to: functions, and data too

@@ -30,6 +30,7 @@ _ALLOCATED, _EXECUTABLE, _COMPRESSED = 0x2, 0x4, 0x800  # SHF_*
 _SYMBOL, _RELOCATION = struct.Struct("<IBBHQQ"), struct.Struct("<QIIq")
 _UNTYPED, _OBJECT, _FUNCTION, _INDIRECT_FUNCTION = 0, 1, 2, 10  # STT_*
 _RESERVED_SECTIONS, _SECTION_IS_ELSEWHERE = 0xFF00, 0xFFFF  # SHN_*
+_OF_THE_LINKER = ".plt", ".iplt", ".init", ".fini"
 _GAP = 16  # code that runs off the end of its section must not seem to reach the next one
 
 # R_AARCH64_*. A word that is filled in has a size, and may count from its own address.
@@ -110,6 +111,7 @@ def read_elf(contents: Contents) -> Binary:
         names,
         has_cfi=True,
         code=file.code(),
+        data=file.marked_data(),
         functions={each.address: each.size for each in sorted(typed, key=lambda it: it.size)},
         exported={symbol.address for symbol in named if symbol.is_global},
         sections=places if file.is_object else (),
@@ -199,24 +201,20 @@ class _Elf:
         return [symbol for symbol in ranked if symbol.name]
 
     def code(self) -> list[range]:
-        """Of the executable sections, less their data and the stubs of the linker."""
-        marks: dict[int, dict[int, bool]] = {
-            section.number: {section.address: True}
-            for section in self.sections
-            if section.is_code and section.is_loaded and not section.name.endswith("plt")
-        }
+        """The executable sections, less those that the linker puts together."""
+        own = (it for it in self.sections if it.is_code and it.name not in _OF_THE_LINKER)
+        ranges = (range(it.address, it.address + len(self.data(it))) for it in own if it.is_loaded)
+        return sorted(filter(None, ranges), key=lambda it: it.start)
+
+    def marked_data(self) -> list[range] | None:
+        """From each `$d` in an executable section to the next mark. None if there are no marks."""
+        is_data: dict[int, bool] = {}
         for symbol in self._loaded_symbols():
-            if symbol.section and symbol.section.number in marks and symbol.mapping:
-                marks[symbol.section.number][symbol.address] = symbol.mapping == "$x"
-        ranges: list[range] = []
-        for number, is_code in marks.items():
-            start = self.sections[number].address
-            end = start + len(self.data(self.sections[number]))
-            inside = sorted(at for at in is_code if start <= at < end)
-            changes = [at for last, at in pairwise(inside) if is_code[at] != is_code[last]]
-            pieces = pairwise([start, *changes, end])
-            ranges += [range(at, stop) for at, stop in pieces if is_code[at] and at < stop]
-        return sorted(ranges, key=lambda it: it.start)
+            if (section := symbol.section) and section.is_code and symbol.mapping:
+                is_data[symbol.address] = symbol.mapping == "$d"
+                is_data.setdefault(section.address + section.header.sh_size, False)
+        ranges = [range(at, stop) for at, stop in pairwise(sorted(is_data)) if is_data[at]]
+        return ranges if is_data else None
 
     def dynamic_relocations(self) -> Iterator[tuple[int, int | None]]:
         """The words that the loader fills in, such as a table of labels."""

@@ -1,7 +1,8 @@
 """Finds the functions of a binary that need an unwind entry and have none.
 
 Without an entry, an unwinder can only take sp for the caller's and lr for the return address. So
-each function outside the entries is walked, to see whether that is ever false.
+each function outside the entries is walked, to see whether that is ever false. So is each entry
+that leads to such code, since it may have ended too soon.
 """
 
 import re
@@ -15,14 +16,16 @@ from typing import NamedTuple
 from jitunwind._analysis.flow import Setting, Walk
 from jitunwind._analysis.function import Analysis
 from jitunwind._analysis.paths import Exit, Paths
-from jitunwind._analysis.state import entry_state
-from jitunwind._binaries.binary import Binary
+from jitunwind._analysis.state import State, entry_state
+from jitunwind._binaries.binary import Binary, UnwindEntry
 from jitunwind._isa import ARM64, THUMB
+from jitunwind._rules import LEAF
 
 _LAST_BYTE_OF_A_CALL = {
     ARM64: re.compile(rb"[\x94-\x97]"),
     THUMB: re.compile(rb"[\xd0-\xdf\xf0-\xff]"),
 }
+_LAST_BYTE_OF_AN_ARM64_BRANCH = re.compile(rb"[\x14-\x17\x34-\x37\x54\xb4-\xb7]")
 # What linkers and the C runtime's start files add to an image. Its author cannot change that.
 _OF_THE_TOOLCHAIN = re.compile(
     r"_init|_fini|__do_global_dtors_aux|__do_init|__do_fini|__tailMerge_.*|__imp_load_.*"
@@ -31,11 +34,12 @@ _MAX_CALLERS = 4  # to look at, before the calls of one place are taken for data
 
 
 class Missing(NamedTuple):
-    """A function without an entry. The message names an instruction that makes it need one."""
+    """A function with no entry, or too short a one. The message names an instruction as proof."""
 
     start: int
     end: int
     message: str
+    has_call: bool  # outside the entries
 
 
 def missing_entries(binary: Binary) -> list[Missing]:
@@ -55,21 +59,29 @@ class _Search:
     """The code of a binary that no entry covers, and the places where functions may start."""
 
     def __init__(self, binary: Binary) -> None:
-        self._binary, self._program = binary, binary.program
+        self._binary, self._program, self._data = binary, binary.program, binary.data or ()
         spans = {it.start: it.end for it in binary.entries if it.start is not None}
         # An entry that cannot be read is wrong, and not missing.
         self._unreadable = {start for start, end in spans.items() if not end}
         self._covered = [range(start, end) for start, end in sorted(spans.items()) if end]
         self._gaps = list(_without(binary.code, self._covered))
-        self._callers = self._find_callers()
+        self._callers = self._leading_to_gaps(_LAST_BYTE_OF_A_CALL[self._program.arch], "call")
         # An image may be stripped. In an object, a callee without a name may be a subroutine.
         called = self._callers.keys() & binary.names if binary.sections else self._callers
         self._starts = {*binary.functions, *binary.exported, *called, *spans}
         self._borders, self._labels = sorted(self._starts), sorted({*binary.names, *self._callers})
 
     def run(self) -> Iterator[Missing]:
-        pending, done = sorted({*self._starts, *self._labels}), set[int]()
-        reached, jumped_to = set[int](), set[int]()
+        reached, jumped_to, done = set[int](), set[int](), set[int]()
+        for own in self._entries_before_gaps():
+            for pc, state, target in self._ways_into_gaps(self._walk(own)):
+                if state.is_frameless and not _holding(self._data, target):
+                    jumped_to.add(target)
+                elif not state.is_frameless and (found := self._overrun(own, pc, state, target)):
+                    reached.update(range(own.stop, found.end, self._program.arch.unit))
+                    yield found
+                    break
+        pending = sorted({*self._starts, *self._labels, *jumped_to})
         while pending:
             start = heappop(pending)
             is_label = start in reached and start not in self._starts
@@ -84,13 +96,65 @@ class _Search:
             end, reason = self._end(walk, room), self._reason(walk)
             reached.update(range(start, end, self._program.arch.unit) if reason else walk.states)
             if reason:
-                yield Missing(start, end, reason)
-            for kind, _, target in walk.exits.values():
+                yield Missing(start, end, reason, bool(walk.calls))
+            for pc, _, target in self._ways_into_gaps(walk):
                 # A thunk or a veneer leads to a function, but a frame may go on anywhere.
                 is_function = not reason or target in self._binary.names
-                if kind == "jump" and is_function and target is not None:
+                if is_function and self._program.instruction_at(pc).flow in ("branch", "jump"):
                     jumped_to.add(target)
                     heappush(pending, target)
+
+    def _entries_before_gaps(self) -> list[range]:
+        """Those that may branch or run on to code that is not known as a function."""
+        program, starts = self._program, self._starts
+        sources = []
+        if program.arch is ARM64:
+            branches = self._leading_to_gaps(_LAST_BYTE_OF_AN_ARM64_BRANCH, "branch", "jump")
+            sources = [pc for at, found in branches.items() if at not in starts for pc in found]
+        for own in self._covered:
+            if own.stop not in starts and _holding(self._gaps, own.stop):
+                last = own.stop - program.arch.unit
+                if program.arch is THUMB or not program.instruction_at(last).leaves:
+                    sources.append(last)
+        whole = {it.start for it in self._binary.entries if _starts_without_frame(it)}
+        found = {own for pc in sources if (own := _holding(self._covered, pc))}
+        return sorted((own for own in found if own.start in whole), key=attrgetter("start"))
+
+    def _ways_into_gaps(self, walk: Paths) -> Iterator[tuple[int, State, int]]:
+        """From where, in which state and to where. A last branch may have two."""
+        for pc, (kind, state, target) in walk.exits.items():
+            instruction = self._program.instruction_at(pc)
+            taken = self._program.target_of(pc, instruction) if instruction.flow != "call" else None
+            for each in {target, taken} if kind in ("jump", "fall") else ():
+                if each is not None and each not in walk.states and _holding(self._gaps, each):
+                    yield pc, state, each
+
+    def _overrun(self, own: range, pc: int, state: State, target: int) -> Missing | None:
+        """For code that goes on in the frame of the entry `own`, but outside it."""
+
+        def bounds(at: int) -> range | None:
+            gap = None if at in self._starts else _holding(self._gaps, at)
+            return own if at in own else gap and range(at, _next(self._borders, at, gap.stop))
+
+        instruction_at, arch = self._program.instruction_at, self._program.arch
+        walk = Walk(Setting(self._program, bounds)).enter(own.start, entry_state(arch))
+        if target not in walk.states or instruction_at(target).flow in ("trap", "invalid"):
+            return None
+        if self._program.target_of(target + 4, instruction_at(target + 4)) == pc + 4:
+            return None  # a linker has moved one instruction out, to avoid an erratum
+        # A call may never return, and a frame may be lost only to our walk.
+        if instruction_at(pc).flow == "call" or state.lost:
+            outside = (way_out for at, way_out in walk.exits.items() if at not in own)
+            if not any(it.kind in ("return", "jump") and it.state.is_frameless for it in outside):
+                return None
+        room = bounds(own.stop) or own
+        last = max(at for at in walk.states if at in own or at in room)
+        message = (
+            f"the entry ends too soon: after `{instruction_at(pc).text}` at {pc - own.start:+#x}, "
+            "the function goes on in its frame, but in no entry"
+        )
+        has_call = any(at not in own for at in walk.calls)
+        return Missing(own.start, last + instruction_at(last).size, message, has_call)
 
     def end_of(self, start: int) -> int | None:
         room = self._room(start, _holding(self._binary.code, start))
@@ -134,6 +198,10 @@ class _Search:
         return whole
 
     def _end(self, walk: Paths, room: range) -> int:
+        runs_on = any(kind == "fall" and to == room.stop for kind, _, to in walk.exits.values())
+        is_named = room.stop in self._binary.names or not self._binary.sections
+        if runs_on and not is_named and (late := _holding(self._covered, room.stop)):
+            return late.stop  # its entry opens too late
         if self._binary.functions.get(room.start):
             return room.stop
         last, instruction_at = max(walk.states), self._program.instruction_at
@@ -145,6 +213,10 @@ class _Search:
         """Data may have a name, or hold the bits of a call, but not of a call of just that name."""
         binary, program, calls = self._binary, self._program, self._callers.get(start, [])
         if start in binary.functions or (calls and start in binary.names):
+            return True
+        if _holding(self._data, start) and not calls:
+            return False
+        if binary.data is not None and binary.sections:
             return True
         if calls:
             is_plain_leaf = not self._reason(walk) and not _leads_on(walk)
@@ -193,10 +265,11 @@ class _Search:
         arch, start = self._program.arch, walk.start or 0
         for pc in sorted(walk.states):
             instruction = self._program.instruction_at(pc)
-            after = walk.states.get(pc + instruction.size) if instruction.flow == "next" else None
+            after = walk.exits[pc].state if pc in walk.exits else None
+            after = walk.states.get(pc + instruction.size, after)
             if instruction.flow == "call":
                 deed = "calls"
-            elif after is None or after.is_frameless:
+            elif instruction.flow != "next" or after is None or after.is_frameless:
                 continue
             elif after.sp != 0 and "sp" in instruction.writes:
                 deed = "moves sp"
@@ -207,20 +280,28 @@ class _Search:
             return f"it has no unwind entry, but `{instruction.text}` at {pc - start:+#x} {deed}"
         return None
 
-    def _find_callers(self) -> dict[int, list[int]]:
-        """For each place outside the entries, whatever has the bits of a direct call of it."""
-        program, callers = self._program, defaultdict[int, list[int]](list)
-        unit, pattern = program.arch.unit, _LAST_BYTE_OF_A_CALL[program.arch]
-        for stretch in self._binary.code if self._gaps else ():
+    def _leading_to_gaps(self, pattern: re.Pattern[bytes], *flows: str) -> dict[int, list[int]]:
+        """For each place outside the entries, whatever has the bits of a call or branch to it."""
+        program, sources = self._program, defaultdict[int, list[int]](list)
+        unit = program.arch.unit
+        for stretch in _without(self._binary.code, self._data) if self._gaps else ():
             first = stretch.start + -stretch.start % unit
             code = program.read(first, stretch.stop - first)
             for match in pattern.finditer(code[3::unit]):
                 at = match.start() * unit
-                if (instruction := program.arch.lift(code[at : at + 4])).flow == "call":
+                if (instruction := program.arch.lift(code[at : at + 4])).flow in flows:
                     target = program.target_of(first + at, instruction)
                     if target is not None and target != first + at:
-                        callers[target].append(first + at)
-        return {at: calls for at, calls in callers.items() if _holding(self._gaps, at)}
+                        sources[target].append(first + at)
+        return {at: found for at, found in sources.items() if _holding(self._gaps, at)}
+
+
+def _starts_without_frame(entry: UnwindEntry) -> bool:
+    if entry.problem:
+        return False
+    if entry.fde and entry.fde.rules:
+        return entry.fde.rules.at(0) == LEAF
+    return bool(entry.record and not entry.record.is_fragment)
 
 
 def _leads_on(walk: Paths) -> bool:

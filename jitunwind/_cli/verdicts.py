@@ -27,12 +27,12 @@ def reports_on(
 
 def missing_in(binary: Binary, *, calls_only: bool) -> Iterator[UnwindEntry]:
     """A stand-in for each entry that is missing, whose problem says why it is needed."""
-    arch = binary.program.arch
-    for start, end, message in missing_entries(binary):
-        code = arch.each_instruction(binary.program.read(start, end - start))
-        if not calls_only or any(arch.lift(raw).flow == "call" for raw in code):
+    for start, end, message, has_call in missing_entries(binary):
+        if has_call or not calls_only:
             names, place = binary.names.get(start, ()), binary.place_of(start)
-            yield UnwindEntry(start, problem=message, names=names, place=place, length=end - start)
+            yield UnwindEntry(
+                start, 0, message, names, place, length=end - start, has_call=has_call
+            )
 
 
 def _bad_record(entry: UnwindEntry) -> Report:

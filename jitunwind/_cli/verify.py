@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import islice
 
@@ -11,7 +11,7 @@ from jitunwind._binaries.directives import Line, directives, listing
 from jitunwind._cli import console, selection
 from jitunwind._cli.verdicts import missing_in, reports_on
 from jitunwind._errors import UnwindError
-from jitunwind._verify.report import Report, report_of
+from jitunwind._verify.report import Finding, Report, report_of
 
 _MAX_FIXES = 100  # each takes an analysis, and a screenful
 
@@ -23,6 +23,7 @@ class _Result:
     binary: Binary
     entry: UnwindEntry
     report: Report
+    end: int | None  # of its function; None if directives for it alone would not mend it
     fix: list[Line] | str | None = None  # its instructions and directives, or why there are none
 
 
@@ -40,14 +41,11 @@ def run(options: argparse.Namespace) -> int:
     found = [(it, [*it.entries, *missing_in(it, calls_only=calls_only)]) for it in file.binaries]
     groups: dict[str, list[_Result]] = {"proved": [], "wrong": [], "unknown": [], "missing": []}
     for binary, chosen in zip(file.binaries, selection.chosen(found, options), strict=True):
-        entries = [entry for entry in chosen if not entry.length]
-        reports = reports_on(binary, entries, calls_only=calls_only)
-        for entry, report in zip(entries, reports, strict=True):
-            groups[report.verdict].append(_Result(binary, entry, report))
-        groups["missing"] += [_Result(binary, it, report_of([])) for it in chosen if it.length]
+        for result in _results(binary, chosen, calls_only):
+            groups["missing" if result.entry.length else result.report.verdict].append(result)
     proved, wrong, unknown, missing = groups.values()
     for result in islice(filter(_takes_directives, missing + wrong), _MAX_FIXES):
-        result.fix = _fix(result.binary, result.entry)
+        result.fix = _fix(result.binary, result.entry.start or 0, result.end)
     # What matters most comes last, where it stays on the screen.
     listed = [each for each in proved if each.report.unreached] + unknown + wrong + missing
     if options.json:
@@ -65,17 +63,33 @@ def run(options: argparse.Namespace) -> int:
     return selection.status(file, has_faults=bool(wrong or missing))
 
 
+def _results(binary: Binary, chosen: Sequence[UnwindEntry], calls_only: bool) -> Iterator[_Result]:
+    entries = [entry for entry in chosen if not entry.length]
+    lacking = {entry.start: entry for entry in chosen if entry.length}
+    ends = {entry.end for entry in lacking.values()}  # of entries that open too late
+    reports = reports_on(binary, entries, calls_only=calls_only)
+    for entry, report in zip(entries, reports, strict=True):
+        end = None if entry.end in ends else entry.end or 0
+        if whole := lacking.pop(entry.start, None):  # the entry is there, but too short
+            size = (entry.end or 0) - (entry.start or 0)
+            end = whole.end if whole.length > size else None
+            finding = Finding("wrong", size, whole.problem or "", affects_call=whole.has_call)
+            report = report_of([finding, *report.findings], report.unreached)
+        yield _Result(binary, entry, report, end)
+    yield from (_Result(binary, entry, report_of([]), entry.end) for entry in lacking.values())
+
+
 def _takes_directives(result: _Result) -> bool:
     """A fragment is written with the function that it belongs to."""
     entry = result.entry
-    return entry.start is not None and not (entry.record and entry.record.is_fragment)
+    is_fragment = entry.record and entry.record.is_fragment
+    return entry.start is not None and result.end is not None and not is_fragment
 
 
-def _fix(binary: Binary, entry: UnwindEntry) -> list[Line] | str:
-    start = entry.start or 0
+def _fix(binary: Binary, start: int, end: int | None) -> list[Line] | str:
     size = binary.functions.get(start)  # a wrong entry may end too soon
     try:
-        return directives(binary, start, start + size if size else entry.end)
+        return directives(binary, start, start + size if size else end)
     except UnwindError as error:
         return error.cause if error.offset is None else f"at {error.offset:+#x}: {error.cause}"
 

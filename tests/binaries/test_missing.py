@@ -1,5 +1,6 @@
 """Functions without an entry are found, and llvm-mc makes right entries of their directives."""
 
+import json
 import re
 import subprocess
 
@@ -108,6 +109,72 @@ def test_a_stripped_image_shows_what_is_called(triple, tmp_path):
         first.end,
         first.end + size,
     )
+
+
+PUSH, POP = "stp x29, x30, [sp, #-16]!", "ldp x29, x30, [sp], #16"
+OPENINGS = {
+    LINUX: f""".cfi_startproc; {PUSH}; .cfi_def_cfa_offset 16
+        .cfi_offset x29, -16; .cfi_offset x30, -8""",
+    WINDOWS: f".seh_proc f; {PUSH}; .seh_save_fplr_x 16; .seh_endprologue",
+}
+CLOSINGS = {LINUX: ".cfi_endproc", WINDOWS: ".seh_endproc"}
+
+
+@pytest.fixture
+def verified(tmp_path):
+    def verify(triple, body, *options):
+        (path := tmp_path / "f.o").write_bytes(assembled(triple, exported({"f": body})))
+        return json.loads(jitunwind("verify", path, "--json", *options).output)
+
+    return verify
+
+
+@pytest.mark.parametrize("triple", [WINDOWS, LINUX])
+@pytest.mark.parametrize(
+    ("inside", "outside", "last"),
+    [
+        ("nop", f"blr x0; {POP}; ret", 16),
+        ("blr x0", f"blr x0; {POP}; ret", 16),
+        ("cbz x0, 1f; brk #1", f"1: blr x0; {POP}; ret", 20),
+        ("cbz x0, 1f; brk #1", f".globl g; g: ret; 1: blr x0; {POP}; ret", None),
+    ],
+)
+def test_an_entry_that_ends_too_soon_is_wrong(triple, inside, outside, last, verified):
+    body = f"{OPENINGS[triple]}; {inside}; {CLOSINGS[triple]}; {outside}"
+    found = verified(triple, body, "--calls-only")
+    [wrong] = found["wrong"]
+    assert any("ends too soon" in each["message"] for each in wrong["findings"])
+    assert not found["missing"]
+    assert (wrong["directives"][-1]["offset"] if "directives" in wrong else None) == last
+
+
+@pytest.mark.parametrize(
+    ("inside", "outside"),
+    [
+        ("bl abort", "nop; add x0, x0, #1; ret"),  # a leaf that has lost its name
+        ("b 1f; 2: brk #1", "1: ldr x0, [x0]; b 2b"),  # the veneer for a Cortex-A53 erratum
+    ],
+)
+def test_not_all_that_follows_an_entry_belongs_to_it(inside, outside, verified):
+    found = verified(LINUX, f"{OPENINGS[LINUX]}; {inside}; .cfi_endproc; {outside}")
+    assert (found["proved"], found["missing"]) == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("body", "extent"),
+    [
+        (f".cfi_startproc; cbz x0, 1f; ret; .cfi_endproc; 1: {FRAMED}", (8, 24)),
+        (f".cfi_startproc; nop; .cfi_endproc; {FRAMED}", (4, 20)),
+        (f"cbz x0, 1f; .cfi_startproc; ret; .cfi_endproc; 1: {FRAMED}", (8, 24)),
+        ("sub sp, sp, #16; .cfi_startproc; add sp, sp, #16; ret; .cfi_endproc", (0, 12)),
+        (f"b 1f; .word 0; 1: {FRAMED}", (0, 24)),
+        (f".type f, %function; .word 0xd503245f; {FRAMED}", (0, 20)),
+    ],
+)
+def test_a_frame_is_found_beside_an_entry_and_behind_data(body, extent, verified):
+    found = verified(LINUX, body)
+    assert [(each["start"], each["end"]) for each in found["missing"]] == [extent]
+    assert not any("directives" in each for each in found["wrong"])
 
 
 def with_directives(body, lines):
