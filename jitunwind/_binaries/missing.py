@@ -117,8 +117,8 @@ class _Search:
                 if program.arch is THUMB or not program.instruction_at(last).leaves:
                     sources.append(last)
         whole = {it.start for it in self._binary.entries if _starts_without_frame(it)}
-        found = {own for pc in sources if (own := _holding(self._covered, pc))}
-        return sorted((own for own in found if own.start in whole), key=attrgetter("start"))
+        found = {_holding(self._covered, pc) for pc in sources}
+        return sorted((it for it in found if it and it.start in whole), key=attrgetter("start"))
 
     def _ways_into_gaps(self, walk: Paths) -> Iterator[tuple[int, State, int]]:
         """From where, in which state and to where. A last branch may have two."""

@@ -87,8 +87,8 @@ class _Check:
         aided = replace(setting, may_start_in=lambda pc, state: not _fault(state, self._rule(pc)))
         report, walk = self._first_report(aided)
         if report:
-            doubt = "unless its landing pads belong to the calls that its rules suggest"
-            report = report_of(doubted(each, doubt) for each in unaided.findings)
+            unless = "unless its landing pads belong to the calls that its rules suggest"
+            report = report_of(doubted(each, unless) for each in unaided.findings)
         elif walk and (doubt := self._doubt_about_calls(walk, aided)):
             report = report_of(doubted(each, doubt) for each in report.findings)
         if self.calls_only or any(each.affects_call for each in report.findings):
