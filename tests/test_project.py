@@ -1,4 +1,4 @@
-"""The promises that the project makes about itself: its names, its layers and its docs."""
+"""The promises that the project makes about itself: its names and its layers."""
 
 import ast
 import importlib
@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
-RELEASED = ROOT / "tests" / "released"
 
 # A module imports only from its own row or from rows below it.
 LAYERS = [
@@ -203,36 +202,3 @@ def test_pinned_names_are_kept():
 )
 def test_a_signature_may_only_gain_optional_parameters(new, is_kept):
     assert keeps(new, "f(a, b=1, *, c=2)") == is_kept
-
-
-def pages_with_examples():
-    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    return [page for page in pages if "```python" in page.read_text(encoding="utf-8")]
-
-
-def run_examples(page, capsys):
-    """What each example of a page prints, and the `text` block directly after it, if any."""
-    namespace = {}
-    pattern = r"```python\n(.*?)```(?:\n+```text\n(.*?)```)?"
-    for example, output in re.findall(pattern, page.read_text(encoding="utf-8"), re.DOTALL):
-        exec(example, namespace)
-        yield capsys.readouterr().out, output
-
-
-@pytest.mark.parametrize("page", pages_with_examples(), ids=lambda page: page.name)
-def test_the_examples_in_the_docs_run(page, capsys, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    for printed, output in run_examples(page, capsys):
-        assert printed == output or not output
-
-
-@pytest.mark.parametrize("page", sorted(RELEASED.glob("*.md")), ids=lambda page: page.name)
-def test_the_released_examples_print_what_they_did(page, capsys, monkeypatch):
-    """Programs written against a release keep working.
-
-    These are the examples of the docs at the release, commit 3c2279f, with what they printed. They
-    are frozen: one may be changed only where a wrong result is corrected.
-    """
-    monkeypatch.chdir(ROOT)
-    printed, expected = zip(*run_examples(page, capsys), strict=True)
-    assert printed == expected

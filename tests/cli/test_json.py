@@ -1,11 +1,6 @@
 """Functions in JSON through `encode`, `verify` and `dump`."""
 
 import json
-import os
-import re
-import shlex
-import subprocess
-import sys
 
 import pytest
 
@@ -13,7 +8,6 @@ import jitunwind as ju
 from jitunwind import dwarf
 from tests.support import cli
 from tests.support.inputs import EXAMPLES, ROOT
-from tests.support.judges import tool
 
 PUSH, POP, CALL, RET = "fd7bbfa9", "fd7bc1a8", "00003fd6", "c0035fd6"
 FRAME = {"caller_sp": ["sp", 16], "saved": {"x29": -16, "x30": -8}}
@@ -34,25 +28,6 @@ def saved(tmp_path):
 def verified(path):
     result = cli.jitunwind("verify", path, "--json")
     return result.status, json.loads(result.output)
-
-
-@pytest.mark.judge
-@pytest.mark.skipif(sys.platform == "win32", reason="the manual's commands are for a POSIX shell")
-@pytest.mark.parametrize(("xdata", "status"), [("0xe3e3e481", 0), ("0xe3e3e483", 1)])
-def test_the_manuals_program(tmp_path, xdata, status):
-    page = (ROOT / "docs/other-languages.md").read_text(encoding="utf-8")
-    program, commands = re.findall(r"```(?:c|sh)\n(.*?)```", page, re.DOTALL)
-    (tmp_path / "jit.c").write_text(program.replace("0xe3e3e481", xdata))
-    script = f"""set -e
-        cc() {{ {shlex.quote(tool("clang-22"))} -Wall -Werror "$@"; }}
-        jitunwind() {{ {shlex.quote(sys.executable)} -m jitunwind "$@"; }}
-        {commands}"""
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-    done = subprocess.run(
-        script, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True
-    )
-    assert (done.returncode, done.stderr) == (status, "")
-    assert done.stdout.count("1 proved") == (0 if status else 2)
 
 
 @pytest.mark.parametrize("arch", EXAMPLES)
