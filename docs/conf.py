@@ -8,7 +8,9 @@ import re
 import sys
 from pathlib import Path
 
+from numpy.typing import ArrayLike
 from sphinx.addnodes import pending_xref
+from sphinx.util.typing import stringify_annotation
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
@@ -38,6 +40,7 @@ exclude_patterns = [".*", "build"]
 myst_heading_anchors = 6
 myst_ref_domains = ["std"]  # a link to a Python name would be broken in the repository
 default_role = "code"
+autodoc_preserve_defaults = True
 autodoc_member_order = "bysource"
 autodoc_default_options = {"members": True, "inherited-members": "tuple, BaseException"}
 python_use_unqualified_type_names = True
@@ -86,7 +89,14 @@ def hide_constructors(app, what, name, member, options, signature, result):
         return "", None
 
 
+def tidy_signature(app, what, name, member, options, signature, returns):
+    """Sphinx cannot parse a dataclass's `<factory>`, and spells out all that an array can be."""
+    array = stringify_annotation(ArrayLike, "smart")
+    return signature and signature.replace("<factory>", "...").replace(array, "ArrayLike"), returns
+
+
 def setup(app):
+    app.connect("autodoc-process-signature", tidy_signature)
     app.connect("source-read", extend_page)
     app.connect("doctree-read", unlink_folders)
     app.connect("autodoc-skip-member", skip_fields)

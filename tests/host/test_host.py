@@ -4,6 +4,7 @@ import gc
 import os
 import platform
 import random
+import re
 import subprocess
 import sys
 import sysconfig
@@ -232,3 +233,12 @@ def test_a_closed_registration_cannot_be_entered(table):
     registration.close()
     with pytest.raises(ju.UnwindError, match="is closed"), registration:
         pass
+
+
+def test_the_manuals_example(table):
+    """It cannot run where the others do, since that process is not ARM64."""
+    page = (ROOT / "docs" / "registering.md").read_text(encoding="utf-8")
+    (example,) = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
+    names = {"table": table, "address": BASE, "rules": ju.analyze("arm64", CODE), "known": known}
+    exec(f"{example}    found = known(address + 4)", names)
+    assert (names["found"], known(BASE + 4)) == (BASE, None)
