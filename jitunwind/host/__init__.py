@@ -129,6 +129,9 @@ def register(
     handler's RVA counts from the arena, so reach one that lies elsewhere through a jump inside it.
     ARM64 Linux and macOS take a `dwarf.eh_frame` for each function.
 
+    A profiler's file stays after the process ends, and only its owner can read it. One that is
+    deleted is begun again, with the functions registered from then on. A forked child gets its own.
+
     It fails in these cases:
 
     - The table is for another architecture than the interpreter's, or its arena overlaps
@@ -138,7 +141,7 @@ def register(
       files, or its unwinder cannot be told.
     - The system's format cannot say a frame. See `FunctionTable.pdata` and `eh_frame`.
     - The room is too small or not writable, or Windows reports a failure.
-    - A profiler's file cannot be written.
+    - A profiler's file cannot be written, or is a symbolic link or another user's.
     - A line or column for a debugger or profiler is no integer from 0 to 2**31 - 1.
 
     Args:
