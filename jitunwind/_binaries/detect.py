@@ -1,5 +1,6 @@
 """Chooses the reader for a file, or says what the file is instead."""
 
+import json
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -7,7 +8,6 @@ from jitunwind._binaries import archive, machines
 from jitunwind._binaries.binary import Binary
 from jitunwind._binaries.coff import EXTENDED_HEADER, read_object
 from jitunwind._binaries.contents import Contents
-from jitunwind._binaries.functions import is_json, read_functions
 from jitunwind._binaries.pe import read_image
 from jitunwind._errors import UnwindError
 
@@ -44,9 +44,17 @@ def read_file(data: bytes, arch: str | None = None) -> File:
     if data.startswith(archive.SIGNATURE):
         return _read_archive(Contents(data))
     if is_json(data):
+        from jitunwind._binaries.functions import read_functions  # it imports the whole analysis
+
         return File("JSON", read_functions(data, arch), [])
     binary = read_binary(data)
     return File(binary.format, [binary], [])
+
+
+def is_json(data: bytes) -> bool:
+    """Whether a file starts as a JSON object or list does."""
+    text = data[:512].decode(json.detect_encoding(data), "replace")
+    return text.lstrip().startswith(("{", "["))
 
 
 def read_binary(data: bytes, within: Contents | None = None) -> Binary:

@@ -1,6 +1,5 @@
 """Reads functions in JSON, with their blocks or their `.eh_frame`, as binaries."""
 
-import json
 from bisect import bisect_right
 from collections.abc import Iterator
 from operator import attrgetter
@@ -19,12 +18,6 @@ from jitunwind._xdata.block import Block, decoded
 
 _MACHINES = {"arm64": "ARM64", "arm": "Thumb-2"}
 _MOST_CODE_BYTES = 1020  # in one `.xdata`
-
-
-def is_json(data: bytes) -> bool:
-    """Whether a file starts as a JSON object or list does."""
-    text = data[:512].decode(json.detect_encoding(data), "replace")
-    return text.lstrip().startswith(("{", "["))
 
 
 def read_functions(data: bytes, arch: str | None = None) -> list[Binary]:

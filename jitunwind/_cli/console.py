@@ -14,6 +14,12 @@ class CannotRunError(Exception):
     """The fault lies in the surroundings, and not in the input."""
 
 
+class OwnText(str):
+    """Lines that quote nothing from the input, and so are written as they are."""
+
+    __slots__ = ()
+
+
 def name_of(path: str) -> str:
     return "<stdin>" if path == "-" else path
 
@@ -100,7 +106,8 @@ def _batches(lines: Iterable[str]) -> Iterator[str]:
     """A write for each line is slow, and one for all would hold a whole listing in memory."""
     text = ""
     for line in lines:
-        text += f"{line if line.isprintable() else printable(line)}\n"
+        is_safe = isinstance(line, OwnText) or line.isprintable()
+        text += (line if is_safe else printable(line)) + "\n"
         if len(text) >= io.DEFAULT_BUFFER_SIZE:
             yield text
             text = ""

@@ -6,7 +6,7 @@ import json
 from jitunwind._analysis.program import Program, Segment
 from jitunwind._binaries.binary import Binary, UnwindEntry
 from jitunwind._cli import console, selection
-from jitunwind._dump import Listing, Part, heading, listing, record_lines, rule_lines
+from jitunwind._dump import Listing, Part, handler_lines, heading, listing, listing_text, rule_lines
 from jitunwind._dump.picture import frame_picture
 from jitunwind._errors import UnwindError
 from jitunwind._xdata.block import Block
@@ -118,7 +118,9 @@ def as_text(binary: Binary, entry: UnwindEntry) -> list[str]:
     if entry.problem:
         lines.append(f"  {'not read' if entry.is_unsupported else 'bad record'}: {entry.problem}")
     if block and record:
-        lines += record_lines(block, record, _listing(program, block, record), entry.handler_name)
+        if text := listing_text(block, _listing(program, block, record)):
+            lines.append(console.OwnText(text))
+        lines += handler_lines(record, entry.handler_name)
     if entry.fde and (rules := entry.fde.rules) and entry.start is not None and not entry.problem:
         lines += rule_lines(program.read(entry.start, rules.length), rules, entry.start)
     if entry.fde and entry.fde.personality:

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from jitunwind import Block, UnwindError, dump, dwarf
 from jitunwind._asm import engine
 from jitunwind._binaries import function_json
-from jitunwind._binaries.functions import is_json
+from jitunwind._binaries.detect import is_json
 from jitunwind._cli import console
 from jitunwind._isa import BY_NAME
 from jitunwind._source.annotate import annotate_raw, annotate_source

@@ -34,10 +34,13 @@ class Part:
     def __init__(self, title: str, rows: Iterable[Row]) -> None:
         self.title, self.rows = title, list(rows)
         self.offsets = [row.offset for row in self.rows if row.offset is not None]
-        self.cells = [
-            (text, code.raw.hex(" ") if code else "", str(code or ""))
-            for _, text, code in self.rows
-        ]
+        self.cells = [(text, *_cells(code)) for _, text, code in self.rows]
+        self.widths = _widths(self.cells, _LEAST_WIDTHS) or _LEAST_WIDTHS
+
+
+@lru_cache(maxsize=4096)
+def _cells(code: Code | None) -> tuple[str, str]:
+    return (code.raw.hex(" "), str(code)) if code else ("", "")
 
 
 # Each part of a block, and where it starts in the block.
@@ -72,7 +75,7 @@ def dump(
         if body:
             *before, last = _bodies(section, block, record)
             parts[2:] = [*chain.from_iterable(zip(before, parts[2:], strict=True)), last]
-        lines += [heading(block), *record_lines(block, record, parts)]
+        lines += [heading(block), *listing_text(block, parts).splitlines(), *handler_lines(record)]
     return "\n".join(lines)
 
 
@@ -157,29 +160,34 @@ def heading(block: Block) -> str:
     return f"block {block.start:#x}..{block.end:#x}  {form}"
 
 
-def record_lines(
-    block: Block, record: Record, parts: Listing, handler_name: str | None = None
-) -> list[str]:
+def listing_text(block: Block, parts: Listing) -> str:
+    """The lines of a listing as one text, which is empty if it has no rows."""
     addresses = [block.start + start + offset for start, part in parts for offset in part.offsets]
     width = len(f"{max(addresses or [0]):#06x}")
-    template = _template(width, *[part for _, part in parts])
-    lines = (template % tuple(addresses)).splitlines()
-    if record.handler is not None:
-        data = f", data {record.handler_data.hex()}" if record.handler_data else ""
-        lines.append(f"  handler {handler_name or hex(record.handler)}{data}")
-    return lines
+    return _template(width, *[part for _, part in parts]) % tuple(addresses)
+
+
+def handler_lines(record: Record, name: str | None = None) -> list[str]:
+    if record.handler is None:
+        return []
+    data = f", data {record.handler_data.hex()}" if record.handler_data else ""
+    return [f"  handler {name or hex(record.handler)}{data}"]
 
 
 @lru_cache(maxsize=4096)
 def _template(address_width: int, *parts: Part) -> str:
     """The text of these parts, with a blank for each address."""
-    widths, lines = _widths([cells for part in parts for cells in part.cells], _LEAST_WIDTHS), []
-    address, no_address = f"%-#{address_width}.4x", " " * address_width
-    for part in parts:
-        lines += [f"  {part.title}"] if part.rows else []
-        for row, cells in zip(part.rows, part.cells, strict=True):
-            text = _line(cells, widths).replace("%", "%%")
-            lines.append(f"    {no_address if row.offset is None else address}  {text}")
+    widths = map(max, _LEAST_WIDTHS, *[part.widths for part in parts])
+    key = (address_width, *widths)
+    return "\n".join([_part_template(part, *key) for part in parts if part.rows])
+
+
+@lru_cache(maxsize=4096)
+def _part_template(part: Part, address_width: int, *widths: int) -> str:
+    address, no_address, lines = f"%-#{address_width}.4x", " " * address_width, [f"  {part.title}"]
+    for row, cells in zip(part.rows, part.cells, strict=True):
+        text = _line(cells, widths).replace("%", "%%")
+        lines.append(f"    {no_address if row.offset is None else address}  {text}")
     return "\n".join(lines)
 
 

@@ -78,7 +78,7 @@ class Block:
 
 @lru_cache(maxsize=1024)
 def decoded(arch: Architecture, packed: int | None, xdata: bytes | None) -> Record:
-    return Block(arch.name, 0, 0, packed=packed, xdata=xdata).decode()
+    return unchecked_block(arch.name, 0, 0, xdata, packed).decode()
 
 
 def block_list(blocks: Iterable[Block]) -> list[Block]:

@@ -7,7 +7,8 @@ from copy import deepcopy
 import pytest
 
 import jitunwind as ju
-from jitunwind._binaries.functions import is_json, read_functions
+from jitunwind._binaries.detect import is_json
+from jitunwind._binaries.functions import read_functions
 from jitunwind._cli.verdicts import reports_on
 from jitunwind._verify import verify_table
 from jitunwind._verify.entries import Table
