@@ -32,7 +32,12 @@ def analyze(
     """Returns the rule at each instruction of one function, from its finished machine code alone.
 
     It needs no particular prolog. Registers may be saved in any order and at any time, and each
-    path may have its own frame. The options say what the bytes cannot.
+    path may have its own frame. Paths that meet with different sp need a frame pointer. The options
+    say what the bytes cannot.
+
+    The code is taken to work, so a call is taken not to return if its return would lose the frame.
+    List a call that never returns in `jumps` if other code starts right behind it. Otherwise that
+    code's rules can be wrong, without an error.
 
     Args:
         arch: `"arm64"`, or `"arm"` for Thumb-2.
@@ -41,7 +46,9 @@ def analyze(
             platform's. `()` leaves only sp and the return address.
         entries: More offsets that are entered as 0 is, or a mapping from each to its `Rule`.
         parent: The rule of the frame that the code starts in, as a side exit, a lazy stub or a
-            stencil does.
+            stencil does. It tells that x29 points into the frame only if its `caller_sp` counts
+            from x29. A rule that `analyze` found does so where x29 is preserved and points at its
+            own saved value. Otherwise state that `Rule` yourself.
         helper_calls: Maps the offset of a call to how far its callee moves sp. Negative allocates.
         jumps: Maps the offset of a computed jump or of a call to where execution goes on:
 

@@ -1,4 +1,4 @@
-"""Judges what the screen cannot from bits alone: allocations, switches and tail calls."""
+"""Checks what the screen cannot from bits alone: allocations, switches and tail calls."""
 
 from collections import Counter
 from collections.abc import Sequence

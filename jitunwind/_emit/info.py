@@ -25,6 +25,8 @@ class UnwindInfo:
     `UnwindInfo` with `InitUnwindInfo`, and a method names its counterpart there. What CoreCLR
     passes to its two callbacks is returned by `reserve` and `allocate`.
 
+    Only prologs and epilogs need calls. A function needs a frame pointer only if its body moves sp.
+
     `copy.copy` gives an object that goes on by itself over the same emitter. `copy.deepcopy` and
     `pickle` take the emitter along. Separate objects can be used from several threads at once, but
     one object cannot. Wherever an integer is taken, a numpy integer is too.
@@ -33,11 +35,12 @@ class UnwindInfo:
         arch: "arm64" (also "aarch64"), or "arm" (also "thumb") for Thumb-2.
         emitter: What the code is written to: a `CodeBuffer`, an `asm.Assembler` or your own
             `Emitter`.
-        layout: "compact" gives the smallest blocks that every known unwinder reads correctly, which
-            may shrink between releases. "coreclr" gives RyuJIT's bytes, which never change.
+        layout: "compact" gives small blocks, without the forms on which Windows' unwinders
+            disagree. They are never larger than those of "coreclr", and may shrink between
+            releases. "coreclr" gives RyuJIT's bytes, which never change.
         check: Whether to compare the codes with the machine code. Without the check, codes must
-            still be valid and fit in the code. The blocks are the same, except that lr is always
-            taken to be signed with key B.
+            still be valid and fit in the code. The blocks are the same, except that `add_code`
+            takes lr to be signed with key B, also after `infer_codes` has seen key A.
         parent: For code that starts in a frame that other code built, such as a side exit, the rule
             of that frame. It is taken on trust, and becomes the phantom prolog. On Thumb such code
             can have no prolog of its own; `infer` has no such limit.
@@ -95,9 +98,10 @@ class UnwindInfo:
     def infer_codes(self) -> None:
         """Describes every instruction written since the last code, or since `add_epilog`.
 
-        Each gets its shortest code, and is checked even with `check=False`. Thumb's `mov rN, sp` is
-        taken to set a frame pointer if rN is callee-saved and there is none yet. A call between
-        `movw r4` and `sub sp, sp, r4` is taken to be `__chkstk`.
+        Each gets its shortest code. It reads the instructions even with `check=False`, but then
+        does not compare an epilog with the prolog. Thumb's `mov rN, sp` is taken to set a frame
+        pointer if rN is callee-saved and there is none yet. A call between `movw r4` and
+        `sub sp, sp, r4` is taken to be `__chkstk`.
 
         Raises:
             UnwindError: The function is closed, or no code fits an instruction. An allocation of

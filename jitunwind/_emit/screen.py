@@ -17,7 +17,7 @@ from jitunwind._isa.description import BodyReader
 
 
 class _Screen(NamedTuple):
-    """What the bodies that have one frame are judged by."""
+    """What is needed to screen the bodies that have one frame."""
 
     frame: Frame
     marks: Callable[[bytes], bytes]

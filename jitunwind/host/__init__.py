@@ -127,7 +127,8 @@ def register(
 
     Windows takes it as a growable function table, with python.org's builds and MSYS2's alike. A
     handler's RVA counts from the arena, so reach one that lies elsewhere through a jump inside it.
-    ARM64 Linux and macOS take a `dwarf.eh_frame` for each function.
+    ARM64 Linux and macOS take a `dwarf.eh_frame` for each function. On Linux, it loads
+    `libgcc_s.so.1` if the system has it. An unwinder that is loaded after this call is not told.
 
     A profiler's file stays after the process ends, and only its owner can read it. One that is
     deleted is begun again, with the functions registered from then on. A forked child gets its own.
@@ -138,7 +139,11 @@ def register(
       a registered one.
     - An option other than `xdata_room` is for another system.
     - The system is 32-bit Linux, whose unwinder reads only the `.ARM.exidx` of loaded
-      files, or its unwinder cannot be told.
+      files.
+    - On Linux, the global scope throws with an unwinder other than libgcc and LLVM's
+      libunwind, or the process has neither.
+    - On macOS, the unwinder's callback cannot be installed.
+    - `gdb` needs a library to be loaded from memory, and the system forbids that.
     - The system's format cannot say a frame. See `FunctionTable.pdata` and `eh_frame`.
     - The room is too small or not writable, or Windows reports a failure.
     - A profiler's file cannot be written, or is a symbolic link or another user's.
@@ -159,6 +164,7 @@ def register(
         perf_map: For Linux and macOS. Also writes their names to `/tmp/perf-PID.map`.
         jitdump: For Linux and macOS. An existing folder, in which `jit-PID.dump` gets their names,
             code, frames and lines. The code is copied as it is registered, so write it first.
+            Tables may share a folder.
 
     Returns:
         The registration, which stays in force even if it is dropped.
