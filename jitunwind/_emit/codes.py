@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from jitunwind._cache import SizedCache
 from jitunwind._emit import check, checked, plain
 from jitunwind._emit.check import named
-from jitunwind._emit.checked import MOVES_SP, Checked
+from jitunwind._emit.checked import MOVES_SP, Checked, uses_key_a
 from jitunwind._emit.describe import end_code
 from jitunwind._emit.plain import Frame
 from jitunwind._errors import UnwindError
@@ -36,7 +36,7 @@ class UnwindCodes:
 
     __slots__ = (
         *("scope", "buffer", "last", "ended", "count", "length"),
-        *("machine_code", "frame", "_checked"),
+        *("machine_code", "frame", "_checked", "signs_with_key_a"),
     )
 
     def __init__(
@@ -49,6 +49,7 @@ class UnwindCodes:
         machine_code: bytes | None,
         frame: Frame | None,
         checked: Checked | None,
+        signs_with_key_a: bool,
     ) -> None:
         self.scope = scope
         self.buffer = buffer  # in execution order
@@ -60,6 +61,7 @@ class UnwindCodes:
         self.machine_code = machine_code
         self.frame = frame  # what is on the stack now, as long as every instruction has been plain
         self._checked = checked
+        self.signs_with_key_a = signs_with_key_a
 
     @property
     def checked(self) -> Checked:
@@ -81,12 +83,6 @@ class UnwindCodes:
         """Whether a path may leave before the last instruction."""
         return not self.frame and self.checked.branches
 
-    @property
-    def signs_with_key_a(self) -> bool:
-        if self.scope.parent and self.scope.parent.key:
-            return self.scope.parent.key == "A"
-        return not self.frame and bool(self.machine_code) and self.checked.signs_with_key_a
-
     def stored(self) -> bytes:
         """An epilog as a block has it. One that goes on in a parent's frame ends in its codes."""
         own, phantom = self.buffer.tobytes(), self.scope.phantom
@@ -102,7 +98,12 @@ class UnwindCodes:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self.scope, self.buffer.tobytes(), self.machine_code)
+        return _unpickled, (
+            self.scope,
+            self.buffer.tobytes(),
+            self.machine_code,
+            self.signs_with_key_a,
+        )
 
 
 class Scope:
@@ -162,7 +163,8 @@ def begin_epilog(
 
 def _begin(scope: Scope) -> UnwindCodes:
     frame = scope.prolog.frame if scope.prolog else None if scope.parent else plain.EMPTY
-    return UnwindCodes(scope, _NO_CODES, None, 0, 0, b"", frame, None)
+    key_a = bool(scope.parent and scope.parent.key == "A")
+    return UnwindCodes(scope, _NO_CODES, None, 0, 0, b"", frame, None, key_a)
 
 
 def extend(codes: UnwindCodes, raw: bytes, written: bytes | None) -> UnwindCodes:
@@ -194,7 +196,7 @@ def _appended(
     frame: Frame | None,
     checked: Checked | None,
 ) -> UnwindCodes:
-    before = codes.machine_code
+    before, signing = codes.machine_code, checked if code.step.kind == "sign" else None
     return UnwindCodes(
         codes.scope,
         np.frombuffer(codes.buffer.tobytes() + code.raw, np.uint8),
@@ -204,7 +206,15 @@ def _appended(
         None if before is None or written is None else before + written,
         frame,
         checked,
+        codes.signs_with_key_a or bool(signing and signing.signs_with_key_a),
     )
+
+
+def sign_on_trust(codes: UnwindCodes, raw: bytes, written: bytes) -> UnwindCodes:
+    """Add `pac_sign_lr` without a check. Its instruction tells only the key."""
+    signed = extend(codes, raw, None)
+    signed.signs_with_key_a |= uses_key_a(codes.scope.arch.lift(written))
+    return signed
 
 
 def _end(codes: UnwindCodes, raw: bytes, is_checked: bool) -> UnwindCodes:
@@ -289,8 +299,9 @@ def replay(
     return done
 
 
-def _unpickled(scope: Scope, raw: bytes, machine_code: bytes | None) -> UnwindCodes:
+def _unpickled(scope: Scope, raw: bytes, machine_code: bytes | None, key_a: bool) -> UnwindCodes:
     codes = _begin(scope)
+    codes.signs_with_key_a = key_a
     for code in scan(scope.arch, raw):
         if code.step.kind == "end":
             return _end(codes, code.raw, machine_code is not None)

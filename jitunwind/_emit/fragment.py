@@ -4,6 +4,7 @@ A JIT pays for these calls on every function, so each does little more than one 
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from operator import index
 from typing import Any
@@ -19,13 +20,14 @@ from jitunwind._emit.final import Callees, Part, check_function
 from jitunwind._emit.listing import listing
 from jitunwind._emit.screen import is_harmless
 from jitunwind._errors import UnwindError
-from jitunwind._isa import Architecture
+from jitunwind._isa import ARM64, Architecture
 from jitunwind._rules import Rule
 from jitunwind._xdata.block import Block
-from jitunwind._xdata.codes import join
+from jitunwind._xdata.codes import SIGN_WITH_KEY_A, join
 from jitunwind._xdata.encode import MAX_CODE_BYTES, BlockTemplate, FragmentCodes, plan, stamp
 
 _TWO_INSTRUCTIONS = 8
+_SIGN = SIGN_WITH_KEY_A.raw
 _NO_CALLEES = Callees()
 _UNREADABLE = (
     "the emitter's read gives no code here, but the check needs all of it: "
@@ -81,13 +83,18 @@ class UnwindFragmentInfo:
     def add_code(self, code: bytes, /) -> None:
         """Takes the next `code`, as `UnwindInfo.add_code` does (CoreCLR: `AddCode`)."""
         codes, written = self._open or self._require_open(), None
+        step: Callable[..., UnwindCodes] = extend
+        at = self._at + codes.length
         if self._settle:
-            self._settle(self._at + codes.length, True)
+            self._settle(at, True)
         if self._check:
-            at = self._at + codes.length
             written = self._read(at, at + _TWO_INSTRUCTIONS)
         try:
-            self._open = cached[extend, codes, code if type(code) is bytes else _raw(code), written]
+            raw = code if type(code) is bytes else _raw(code)
+            if written is None and raw == _SIGN and self._arch is ARM64:
+                with suppress(Exception):  # an unchecked emitter need not give its code back
+                    step, written = steps.sign_on_trust, self._read(at, at + 4)
+            self._open = cached[step, codes, raw, written]
         except UnwindError as error:
             raise self._placed(error) from None
 

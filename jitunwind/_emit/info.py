@@ -39,8 +39,8 @@ class UnwindInfo:
             disagree. They are never larger than those of "coreclr", and may shrink between
             releases. "coreclr" gives RyuJIT's bytes, which never change.
         check: Whether to compare the codes with the machine code. Without the check, codes must
-            still be valid and fit in the code. The blocks are the same, except that `add_code`
-            takes lr to be signed with key B, also after `infer_codes` has seen key A.
+            still be valid and fit in the code. The blocks are the same. Only where the emitter
+            cannot give a signing instruction back is its key taken to be B.
         parent: For code that starts in a frame that other code built, such as a side exit, the rule
             of that frame. It is taken on trust, and becomes the phantom prolog. On Thumb such code
             can have no prolog of its own; `infer` has no such limit.

@@ -1,5 +1,6 @@
 """The `.eh_frame`, as outside readers take it, against what the code does when it runs."""
 
+import pickle
 import random
 import re
 import subprocess
@@ -233,6 +234,23 @@ def test_every_fragment_and_copy_of_a_block_keeps_key_a(layout, nops):
     assert ju.verify(code, blocks)
     fdes = Reader("arm64", dwarf.eh_frame(blocks, address=0x1000)).fdes
     assert {fde.cie["augmentation"] for fde in fdes} == {b"zR"}
+
+
+@pytest.mark.parametrize("check", [True, False])
+@pytest.mark.parametrize("infers", [True, False])
+@pytest.mark.parametrize(("signing", "augmentation"), [(0xD503233F, b"zR"), (0xD503237F, b"zRB")])
+def test_the_key_is_the_instructions_however_it_is_described(check, infers, signing, augmentation):
+    code = ju.CodeBuffer()
+    info = ju.UnwindInfo("arm64", code, check=check)
+    code.write(signing.to_bytes(4, "little"))  # paciasp or pacibsp
+    info.infer_codes() if infers else info.add_code(ju.arm64.pac_sign_lr())
+    code.write(bytes.fromhex("fe0f1ff8"))  # str x30, [sp, #-16]!
+    info.add_code(ju.arm64.save_reg_x("x30", 16))
+    code.write(bytes.fromhex("00003fd6 200020d4"))  # blr x0; brk #1
+    for each in (pickle.loads(pickle.dumps(info)), info):
+        each.close()
+        (fde,) = Reader("arm64", dwarf.eh_frame(each.allocate(), address=0x1000)).fdes
+        assert fde.cie["augmentation"] == augmentation
 
 
 def test_functions_share_the_personality_and_have_their_own_lsda():

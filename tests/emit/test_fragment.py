@@ -153,6 +153,20 @@ def test_the_check_needs_an_emitter_that_gives_its_code_back(script, nothing):
     assert blocks(WriteOnly(), False) == blocks(ju.CodeBuffer(), True)
 
 
+def test_without_the_check_an_emitter_that_cannot_read_may_still_sign():
+    class WriteOnly(ju.CodeBuffer):
+        def read(self, start, end):
+            raise NotImplementedError
+
+    def blocks(code, check):
+        info = ju.UnwindInfo("arm64", code, check=check)
+        play(info, code, "arm64", "pacibsp => fc\nbrk #1")
+        info.close()
+        return info.allocate()
+
+    assert blocks(WriteOnly(), False) == blocks(ju.CodeBuffer(), True)
+
+
 @pytest.mark.parametrize("number", [np.uint8, np.int64])
 def test_numpy_integers_are_integers(number):
     assert arm64.save_regp(number(19), number(16)).hex() == "c802"
