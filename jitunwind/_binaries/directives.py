@@ -146,6 +146,10 @@ def _would_be_packed_wrongly(record: Record) -> bool:
 
 def _cfi(program: Program, start: int, code: bytes, premises: Premises) -> list[Directive]:
     rules = rules_of(analyzed(program.arch, code, premises), premises)
+    for offset, rule in rules:
+        if rule.caller_sp.base == "sp" and rule.caller_sp.offset < 0:
+            cause = "sp is above where it started, so this may be entered inside another frame"
+            raise UnwindError(cause, offset=offset)
     _require_proof(verify_function(program, start, rules, is_called=True, calls_only=False), 0)
     found = [Directive(".cfi_startproc", 0, "before")]
     for offset, texts in cfi_directives(rules).items():

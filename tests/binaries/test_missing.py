@@ -230,6 +230,7 @@ def test_a_wrong_entry_is_listed_with_the_right_directives():
     ("triple", "body", "cause"),
     [
         (LINUX, "nop; blr x0; ret", r"0x4: `blr x0` overwrites the return .* saved nowhere$"),
+        (LINUX, "add sp, sp, #16; b elsewhere", "0x4: sp is above where it started"),
         (WINDOWS, "mov x15, x30; mov x30, #0; ret x15", "x30 is in x15"),
         (WINDOWS, "sub sp, sp, #16; b elsewhere", "continues in code that is not here"),
     ],
