@@ -56,7 +56,7 @@ def verifier(data):
     assert all(report or report.findings for report in reports)
     faulty = [entry for entry, report in zip(binary.entries, reports, strict=True) if not report]
     for entry in [*faulty, *verdicts.missing_in(binary, calls_only=False)]:
-        assert entry.start is None or verify._fix(binary, entry)
+        assert entry.start is None or verify._fix(binary, entry.start, entry.end)
     return True
 
 
