@@ -1,12 +1,14 @@
 """Checked unwind info for the ARM64 and Thumb-2 code that a JIT generates.
 
-The names are those of `_public`. They load on first use, so that the command starts quickly.
+Start with `UnwindInfo` to describe frames as you emit them, or `analyze` for finished code.
+`verify` checks the result, a `FunctionTable` holds it, and `walk` reads a stack with that.
 """
 
 __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # even `typing` is slow to import
 
+# The names load on first use, so that the command starts quickly.
 if TYPE_CHECKING:
     from jitunwind._public import *  # noqa: F403
 else:

@@ -184,13 +184,13 @@ def _runs(given: Iterable[object], address: int | None) -> list[_Run]:
         address = integer(address, "address")
     if isinstance(given, Rules):
         if address is None:
-            raise UnwindError("rules need the address of their function")
+            raise UnwindError("rules need the address of their function: pass `address`")
         return [_run(address, given)]
     runs = []
     for item in each(given, "eh_frame needs rules, blocks, a table or entries"):
         if isinstance(item, Block):
             if address is None:
-                raise UnwindError("blocks need the address of their function")
+                raise UnwindError("blocks need the address of their function: pass `address`")
             runs.append(_run(address, item))
         elif isinstance(item, Entry) and (info := item.rules or item.block):
             if address is not None:

@@ -62,7 +62,8 @@ def read_binary(data: bytes, within: Contents | None = None) -> Binary:
         raise UnwindError("the file is empty")
     # This comes first, because two letters of a text may happen to spell a machine.
     if kind := _other_format(data):
-        raise UnwindError(f"it is {kind}, and only PE, COFF, ELF and JSON are read")
+        advice = "; assemble it first, or use `encode`" if kind == "text" else ""
+        raise UnwindError(f"it is {kind}, and only PE, COFF, ELF and JSON are read{advice}")
     contents = Contents(data, within)
     if data.startswith(b"\x7fELF"):
         from jitunwind._binaries.elf import read_elf  # pyelftools is slow to import

@@ -98,12 +98,8 @@ class UnwindCodes:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (
-            self.scope,
-            self.buffer.tobytes(),
-            self.machine_code,
-            self.signs_with_key_a,
-        )
+        raw = self.buffer.tobytes()
+        return _unpickled, (self.scope, raw, self.machine_code, self.signs_with_key_a)
 
 
 class Scope:
