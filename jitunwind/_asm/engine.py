@@ -22,10 +22,11 @@ _INSTALL = (
     "(on ARM64 or with musl that builds it from source, which needs CMake 3)"
 )
 _UNKNOWN = "unknown instruction or macro; if it belongs to an extension, write it with .inst"
-# Keystone has these mnemonics, but not these forms: cryptography, SVE, SME and half precision.
+# Keystone has these mnemonics, but not these forms: cryptography, SVE, SME, half precision, v8.1.
 _ARM64_EXTENSION = re.compile(
     r"aes|sha\d|pmull2? v\d+\.1q|.*\b(?:za?\d*[hv]?\.[bhsdq]|p\d+[./])"
     r"|f(?!cvt[ln]?2? )\w+ .*\b(?:h\d+\b|v\d+\.[48]?h)"
+    r"|(?:ld|st)(?:add|clr|eor|set|[su]max|[su]min)|swp|cas|ldlar|stllr|sqrdml[as]h"
 )
 _ADDED = re.compile(r"udf|addvl|bti|[su]xta|pkh")  # by `arm64` and `thumb`
 _SAFE_TEXT = re.compile(r"[a-z][a-z0-9_.]*(?: [a-z0-9_.,:#!^+\-\[\]{} ]*)?")

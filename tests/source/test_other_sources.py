@@ -32,6 +32,8 @@ def saved(tmp_path):
         ("arm64", "count .req x9", "names for registers"),
         ("arm64", ".altmacro", "unknown directive"),
         ("arm64", "aese v1.16b, v2.16b", "extension"),
+        ("arm64", "ldaddal w0, w1, [x2]", "extension"),
+        ("arm64", "casp x0, x1, x2, x3, [x4]", "extension"),
         ("arm64", "pmull v0.1q, v1.1d, v2.1d", "extension"),
         ("arm64", "add z0.s, z0.s, z1.s", "extension"),
         ("arm64", "ld1w {z0.s}, p0/z, [x0]", "extension"),
