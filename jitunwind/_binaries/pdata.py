@@ -6,7 +6,7 @@ https://learn.microsoft.com/cpp/build/arm64-exception-handling#pdata-records
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -151,20 +151,22 @@ class EntryReader:
         """How many codes a failed decoding may have read. It starts once at each index."""
         if xdata is None:
             return 0
-        parts = locate_parts(self._arch, xdata)
+        parts = locate_parts(self._arch, xdata[:8])
         pool, scopes = parts.handler - parts.codes, (parts.codes - parts.scopes) // 4
         return pool * min(pool, scopes + 2) if parts.handler_data == len(xdata) else 0
 
 
 def _codes_in(record: Record) -> int:
-    return len(record.prolog + record.phantom) + sum(len(each.codes) for each in record.epilogs)
+    return len(record.prolog + record.phantom) + sum([len(each.codes) for each in record.epilogs])
 
 
-def _longest_ascent(starts: Sequence[int]) -> set[int]:
+def _longest_ascent(starts: list[int]) -> Container[int]:
     """The positions of as many starts as possible that are in order among themselves.
 
     Comparing neighbours would blame the entry after one that is too high, and not that one.
     """
+    if starts == sorted(starts):
+        return range(len(starts))
     lowest_last: list[int] = []  # for each length, the lowest start that ends such an ascent
     lengths = []
     for start in starts:

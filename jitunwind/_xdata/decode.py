@@ -24,6 +24,7 @@ class Parts(NamedTuple):
     handler_data: int
 
 
+@lru_cache(maxsize=16)  # a file's reader asks first, to learn how long the block is
 def locate_parts(arch: Architecture, data: bytes) -> Parts:
     (header,) = _words(data, 0, 4, "header")
     if version := fields.VERSION.get(header):
@@ -43,7 +44,7 @@ def locate_parts(arch: Architecture, data: bytes) -> Parts:
 
 
 def read_xdata(arch: Architecture, data: bytes) -> Record:
-    parts = locate_parts(arch, data)
+    parts = locate_parts(arch, data[:8])
     _words(data, parts.scopes, parts.handler_data, "scopes, codes or handler")
     pool = data[parts.codes : parts.handler]
     length = fields.LENGTH.get(parts.header) * arch.unit
