@@ -42,10 +42,10 @@ def _numbers(names: Collection[str], bank: str) -> set[int]:
     return {int(name[1:]) for name in names if name[0] == bank}
 
 
-# By the top byte. With the branches go adr, and SVE, the exclusives, SME's stores and
-# the copying of memory, whose fields differ.
+# By the top byte. With the branches go adr, and SVE, the exclusives, SME and the copying of
+# memory, whose fields differ.
 _CONTROL = _bytes("000101..", "01010100", ".01101..", "0..10000")
-_CONTROL |= _bytes("...0010.", "..001000", "1110000.", "00011.01")
+_CONTROL |= _bytes("...0010.", "..001000", "1..0000.", "00011.01")
 _CALLS_AND_HINTS = _bytes("100101..", "110101..")
 _WRITES_INTEGER = _bytes("...100..", "....101.", "....100.", "11010101")
 _WRITES_SP = _bytes("..01000.", ".0.10010", ".1010010", "..001011", "1..11010")

@@ -13,7 +13,7 @@ from tests.support.verdicts import ADDRESS_BITS
 
 def address_of(program, lr):
     """Without its signature or Thumb bit."""
-    return lr and lr & ADDRESS_BITS & ~(program.arch == "arm")
+    return lr and lr & ADDRESS_BITS & ~int(program.arch == "arm")
 
 
 def errors(state, caller):
