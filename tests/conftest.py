@@ -1,3 +1,5 @@
+import gc
+
 from hypothesis import HealthCheck, settings
 
 # The same examples on every run, and no verdict that depends on the machine's speed.
@@ -13,6 +15,13 @@ settings.register_profile(
     "thorough", settings.get_profile("quick"), max_examples=5000, derandomize=False
 )
 settings.load_profile("quick")
+
+# The cached binaries are millions of objects, and searching them for cycles takes seconds.
+gc.set_threshold(*gc.get_threshold()[:2], 1000)
+
+
+def pytest_unconfigure():
+    gc.freeze()  # or Python searches them once more as it exits
 
 
 def pytest_configure(config):

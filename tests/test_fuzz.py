@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from tests.support.effort import THOROUGH
 from tests.support.fuzzing import TARGETS
 
 EDGES = [0, 1, 3, 0xFFFF, 0x1000, 0x2000, 0x3000, 0x7FFFFFFF, 0xFFFFFFF8, 0xFFFFFFFF]
@@ -28,5 +29,6 @@ def mutants(name, count):
 def test_mutants_are_read_or_refused(name):
     target, seeds = TARGETS[name]
     assert all(map(target, seeds()))
-    accepted = sum(map(target, mutants(name, 1000)))
-    assert 100 < accepted < 970  # both outcomes are well exercised
+    count = 1000 if THOROUGH else 400
+    accepted = sum(map(target, mutants(name, count)))
+    assert 0.1 < accepted / count < 0.97  # both outcomes are well exercised

@@ -13,6 +13,7 @@ from examples.toyjit.heap import Heap
 from examples.toyjit.machine import CODE, Machine
 from examples.toyjit.runtime import Runtime
 from tests.support import toyjit
+from tests.support.effort import THOROUGH
 from tests.support.toyjit import SAMPLES, STRESS, sample
 
 run = toyjit.run
@@ -28,7 +29,7 @@ def verdict(source, max_fragment=None):
 
 
 @pytest.mark.parametrize("options", [[], STRESS], ids=["whole", "split and moving"])
-@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("name", SAMPLES if THOROUGH else sorted(set(SAMPLES) - {"huge"}))
 def test_a_sample_unwinds_at_every_instruction(run, name, options):
     assert run(sample(name), "--check", *options) == (0, sample(name, ".out"), "")
 
