@@ -57,16 +57,18 @@ def contents():
 
 
 def reference(page):
-    """A section for each module in the page's table."""
+    """The page with a section for each module in its table, to which that row then links."""
+    row = re.compile(r"^\| \[`([\w.]+)`\]\(.*?\)", re.MULTILINE)
+    linked = row.sub(lambda module: f"| [`{module[1]}`](#{module[1].replace('.', '')})", page)
     section = "\n## {0}\n\n```{{eval-rst}}\n.. automodule:: {0}\n```\n"
-    return "".join(map(section.format, re.findall(r"^\| \[`([\w.]+)`\]", page, re.MULTILINE)))
+    return linked + "".join(map(section.format, row.findall(page)))
 
 
 def extend_page(app, name, source):
     if name == root_doc:
         source[0] += contents()
     elif name == "docs/reference":
-        source[0] += reference(source[0])
+        source[0] = reference(source[0])
 
 
 def unlink_folders(app, tree):
