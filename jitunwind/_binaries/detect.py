@@ -8,7 +8,6 @@ from jitunwind._binaries import archive, machines
 from jitunwind._binaries.binary import Binary
 from jitunwind._binaries.coff import EXTENDED_HEADER, read_object
 from jitunwind._binaries.contents import Contents
-from jitunwind._binaries.pe import read_image
 from jitunwind._errors import UnwindError
 
 MAX_FILE_SIZE = 1 << 31
@@ -70,6 +69,8 @@ def read_binary(data: bytes, within: Contents | None = None) -> Binary:
 
         return read_elf(contents)
     if data.startswith(b"MZ"):
+        from jitunwind._binaries.pe import read_image  # so is pefile
+
         return read_image(contents)
     if data.startswith(EXTENDED_HEADER) or machines.is_machine(int.from_bytes(data[:2], "little")):
         return read_object(contents)
